@@ -1,0 +1,1 @@
+"""The small kernels around a mixture-of-experts layer."""

@@ -1,0 +1,134 @@
+"""`topk_postprocess` in Triton. The router ends in `finish_routing` too, inside its own launch."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...runtime._backends import power_of_two
+from ...runtime._triton_kernels import await_previous_kernel, launch_options
+from ._types import PostProcess, Routing, empty_routing
+
+
+class Steps(NamedTuple):
+    """The part of a `PostProcess` that is fixed for a deployment, and so compiled in. 0 is off."""
+
+    top_k: int
+    columns: int  # top_k + shared, rounded up to a tile
+    mapped_experts: int
+    replicas: int
+    map_stride: int
+    counted_experts: int
+    shared: int
+    first_shared: int
+    experts_per_rank: int
+    masked: bool
+
+
+def kernel_arguments(post: PostProcess, out: Routing) -> tuple[tuple[Any, ...], Steps]:
+    """The `post` and `STEPS` of `finish_routing`."""
+    top_k, table, shared = out.logical_ids.shape[1], post.to_physical, post.shared_experts
+    first_shared, per_rank = post.physical_experts if shared else 0, 0
+    if first_shared and post.ep_size is not None and post.ep_rank is not None:
+        per_rank = first_shared // post.ep_size
+        first_shared = post.ep_rank * (per_rank + shared) + per_rank
+    steps = Steps(
+        top_k=top_k,
+        columns=power_of_two(top_k + shared),
+        mapped_experts=0 if table is None else table.shape[0],
+        replicas=0 if table is None or table.dim() == 1 else table.shape[1],
+        map_stride=0 if table is None else table.stride(0),
+        counted_experts=0 if post.load is None else post.load.shape[0],
+        shared=shared,
+        first_shared=first_shared or 0,
+        experts_per_rank=per_rank,
+        masked=post.live_tokens is not None,
+    )
+    # A tuple argument cannot carry None through a helper, so an output stands in for what is never read.
+    tensors = [out.ids if t is None else t for t in (table, post.replica_counts, post.load, post.live_tokens)]
+    return (*out, *tensors, post.shared_weight), steps
+
+
+@triton.jit
+def _to_physical(ids, rows, routed, table, counts, STEPS: tl.constexpr):
+    known = routed & (ids >= 0) & (ids < STEPS.mapped_experts)
+    entries = table + ids * STEPS.map_stride
+    if STEPS.replicas > 0:
+        count = tl.load(counts + ids, known, other=1).to(tl.int32)
+        entries += rows % tl.minimum(tl.maximum(count, 1), STEPS.replicas)
+    return tl.load(entries, known, other=-1).to(tl.int32)
+
+
+@triton.jit
+def _append_shared(weights, ids, columns, shared_weight, STEPS: tl.constexpr):
+    if STEPS.experts_per_rank > 0:
+        ids = tl.where(ids >= 0, ids + STEPS.shared * (ids // STEPS.experts_per_rank), ids)
+    routed = columns < STEPS.top_k
+    shared_ids = STEPS.first_shared + columns - STEPS.top_k
+    return tl.where(routed, weights, shared_weight), tl.where(routed, ids, shared_ids)
+
+
+@triton.jit
+def live_rows(tokens, post, STEPS: tl.constexpr):
+    """Apart from `finish_routing`, so that a kernel can start this load before its own work."""
+    if STEPS.masked:
+        tokens = tl.load(post[6])
+    return tokens
+
+
+@triton.jit
+def finish_routing(weights, ids, rows, tokens, live_tokens, post, STEPS: tl.constexpr):
+    """Post-process and store a tile. `rows` is [n, 1]; `weights` and `ids` are [n, STEPS.columns]."""
+    out_weights, out_ids, logical_ids, table, counts, load, _, shared_weight = post
+    columns = tl.arange(0, STEPS.columns)[None, :]
+    routed = (rows < tokens) & (columns < STEPS.top_k)
+    live = rows < live_tokens
+
+    tl.store(logical_ids + rows.to(tl.int64) * STEPS.top_k + columns, ids, routed)
+    if STEPS.mapped_experts > 0:
+        ids = _to_physical(ids, rows, routed, table, counts, STEPS)
+    if STEPS.counted_experts > 0:
+        counted = routed & live & (ids >= 0) & (ids < STEPS.counted_experts)
+        tl.atomic_add(load + ids, 1, counted, sem="relaxed")
+    if STEPS.shared > 0:
+        weights, ids = _append_shared(weights, ids, columns, shared_weight, STEPS)
+
+    slots = rows.to(tl.int64) * (STEPS.top_k + STEPS.shared) + columns
+    inside = (rows < tokens) & (columns < STEPS.top_k + STEPS.shared)
+    tl.store(out_weights + slots, tl.where(live, weights, 0.0), inside)
+    tl.store(out_ids + slots, tl.where(live, ids, -1), inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _postprocess(
+    weights, ids, weights_stride, ids_stride, tokens, post,
+    STEPS: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, STEPS.columns)[None, :]
+    routed = (rows < tokens) & (columns < STEPS.top_k)
+    await_previous_kernel(PDL)
+    live_tokens = live_rows(tokens, post, STEPS)
+    tile_weights = tl.load(weights + rows.to(tl.int64) * weights_stride + columns, routed).to(tl.float32)
+    tile_ids = tl.load(ids + rows.to(tl.int64) * ids_stride + columns, routed)
+    finish_routing(tile_weights, tile_ids, rows, tokens, live_tokens, post, STEPS)
+
+
+def topk_postprocess(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    post: PostProcess,
+    *,
+    ROWS: int = 16,
+    num_warps: int = 4,
+    PDL: bool = True,
+) -> Routing:
+    tokens, top_k = ids.shape
+    out = empty_routing(ids, top_k, post)
+    if tokens:
+        _postprocess[(-(-tokens // ROWS),)](
+            weights, ids, weights.stride(0), ids.stride(0), tokens, *kernel_arguments(post, out), ROWS,
+            num_warps=num_warps, **launch_options(PDL, ids.device),
+        )  # fmt: skip
+    return out

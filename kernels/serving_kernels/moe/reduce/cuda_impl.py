@@ -1,0 +1,60 @@
+"""`sum_reduce` in CUDA C++: the launcher of sum_reduce.cu."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...runtime import CudaKernel
+
+_KERNEL = CudaKernel.from_file(Path(__file__).with_name("sum_reduce.cu"), "sum_reduce")
+
+# Each unrolled slot holds four registers a pack. Past this, a run-time loop serves every k.
+_MOST_SLOTS_UNROLLED = 16
+
+# A small batch waits on latency, and narrow blocks spread it over more multiprocessors.
+# A large one waits on bandwidth, and wide blocks read longer runs of each row.
+_SMALL_BATCH = {"THREADS": 64, "PACKS": 1, "STREAM": True}
+_LARGE_BATCH = {"THREADS": 256, "PACKS": 1, "STREAM": False}
+_LARGEST_SMALL_BATCH = 128
+
+
+def untuned(case: dict[str, Any]) -> dict[str, Any]:
+    return _SMALL_BATCH if case["tokens"] <= _LARGEST_SMALL_BATCH else _LARGE_BATCH
+
+
+def _load_width(x: torch.Tensor, out: torch.Tensor) -> int:
+    """The most elements, up to 16 bytes, that every row's start and length are a multiple of."""
+    starts = (x.data_ptr() // x.itemsize, out.data_ptr() // x.itemsize)
+    return math.gcd(16 // x.itemsize, x.shape[2], x.stride(0), x.stride(1), out.stride(0), *starts)
+
+
+def sum_reduce(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    scale: float,
+    *,
+    THREADS: int = 256,
+    PACKS: int = 1,
+    STREAM: bool = False,
+    PDL: bool = True,
+) -> None:
+    tokens, top_k, hidden = x.shape
+    if not out.numel():
+        return
+    width = _load_width(x, out)
+    blocks_per_token = -(-hidden // (THREADS * PACKS * width))
+    defines = {
+        "ELEMENT": x.dtype,
+        "TOP_K": top_k if top_k <= _MOST_SLOTS_UNROLLED else 0,
+        "WIDTH": width,
+        "THREADS": THREADS,
+        "PACKS": PACKS,
+        "STREAM": STREAM,
+    }
+    _KERNEL.launch(
+        tokens * blocks_per_token, THREADS,
+        x, out, x.stride(0), x.stride(1), out.stride(0), top_k, hidden, blocks_per_token, scale,
+        defines=defines, dependent=PDL,
+    )  # fmt: skip

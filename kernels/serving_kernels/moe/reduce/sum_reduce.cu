@@ -1,0 +1,99 @@
+// out[t, :] = scale * (x[t, 0, :] + ... + x[t, k - 1, :]), added in slot order in fp32.
+//
+// Compiled for each combination of these macros:
+//   ELEMENT   float, __half or __nv_bfloat16
+//   TOP_K     the number of slots, or 0 to read it at run time
+//   WIDTH     elements a load: 16 bytes' worth, or fewer where a row is not aligned to that
+//   THREADS   threads a block
+//   PACKS     loads a thread makes from each slot
+//   STREAM    1 to mark loads as read-once, so that they leave the caches first
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+template <int BYTES> struct Bits;
+template <> struct Bits<16> { using type = uint4; };
+template <> struct Bits<8> { using type = uint2; };
+template <> struct Bits<4> { using type = unsigned; };
+template <> struct Bits<2> { using type = unsigned short; };
+
+// WIDTH elements that move as one load or store.
+union Pack {
+  using Raw = Bits<WIDTH * sizeof(ELEMENT)>::type;
+  Raw raw;
+  ELEMENT values[WIDTH];
+  __device__ Pack() {}
+};
+
+// Never the read-only path (const __restrict__, __ldg): the compiler may hoist such a load above the wait.
+__device__ Pack load(const ELEMENT* from) {
+  const auto* raw = reinterpret_cast<const Pack::Raw*>(from);
+  Pack pack;
+  pack.raw = STREAM ? __ldcs(raw) : __ldca(raw);
+  return pack;
+}
+
+struct Sum {
+  float totals[WIDTH] = {};
+
+  __device__ void add(const Pack& pack) {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) totals[i] += float(pack.values[i]);
+  }
+
+  __device__ void store(ELEMENT* to, float scale) const {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) pack.values[i] = ELEMENT(totals[i] * scale);
+    *reinterpret_cast<Pack::Raw*>(to) = pack.raw;
+  }
+};
+
+// Under a dependent launch this grid may start early. Without one, both instructions do nothing.
+__device__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The 1 lets the compiler spend registers on loads in flight, rather than save them for more blocks.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    sum_reduce(const ELEMENT* x, ELEMENT* out, long long token_stride, long long slot_stride,
+               long long out_stride, int top_k, int hidden, unsigned blocks_per_token, float scale) {
+  constexpr int STEP = THREADS * WIDTH;
+  // One flat grid: the second axis would stop at 65535.
+  const unsigned token = blockIdx.x / blocks_per_token;
+  const int first = blockIdx.x % blocks_per_token * (PACKS * STEP) + threadIdx.x * WIDTH;
+  if (first >= hidden) return;
+  x += token * token_stride;
+  out += token * out_stride;
+
+  // A pack past the row's end reads the thread's first pack again, which keeps the loads free of branches.
+  int columns[PACKS];
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) columns[p] = first + p * STEP < hidden ? first + p * STEP : first;
+  await_previous_kernel();
+
+  Sum sums[PACKS];
+#if TOP_K
+  // Every load is issued before the first add, so the thread waits for memory once.
+  Pack packs[TOP_K][PACKS];
+#pragma unroll
+  for (int slot = 0; slot < TOP_K; ++slot)
+#pragma unroll
+    for (int p = 0; p < PACKS; ++p) packs[slot][p] = load(x + slot * slot_stride + columns[p]);
+#pragma unroll
+  for (int slot = 0; slot < TOP_K; ++slot)
+#pragma unroll
+    for (int p = 0; p < PACKS; ++p) sums[p].add(packs[slot][p]);
+#else
+#pragma unroll 4
+  for (int slot = 0; slot < top_k; ++slot)
+#pragma unroll
+    for (int p = 0; p < PACKS; ++p) sums[p].add(load(x + slot * slot_stride + columns[p]));
+#endif
+
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p)
+    if (first + p * STEP < hidden) sums[p].store(out + columns[p], scale);
+}

@@ -1,0 +1,54 @@
+"""Choose each token's experts."""
+
+import torch
+
+from ...runtime._backends import Backends, power_of_two
+from ...runtime._table_format import Value
+from ..postprocess._types import PostProcess, Routing, prepared
+from ._rule import Rule, checked
+
+__all__ = ["topk_route"]
+
+_NO_POST = PostProcess()
+
+
+def _case(logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess) -> dict[str, Value]:
+    return {
+        "experts": logits.shape[1],
+        "groups": rule.groups,
+        "top_k": rule.top_k,
+        "itemsize": logits.itemsize,
+        "mapped": post.to_physical is not None,
+        "tokens": power_of_two(logits.shape[0]),
+    }
+
+
+_backends = Backends("topk_route", __name__, untuned="triton", case=_case)
+
+
+def topk_route(
+    logits: torch.Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    softcap: float = 0.0,
+    post: PostProcess | None = None,
+    backend: str = "auto",
+) -> Routing:
+    """The `top_k` best experts for each row of `logits` [tokens, experts], and their weights.
+
+    Experts are ranked by score plus `bias`, within the `top_groups` best of `groups` equal groups.
+    Columns descend by rank, and the lower id wins a tie. Weights are the scores alone, divided by their
+    sum if `renormalize`, times `scale`. `post` is applied in the same launch.
+
+    Every row gets `top_k` distinct ids whatever it holds: a NaN logit counts as -inf, and a weight that
+    would be NaN is 0.
+    """
+    rule = checked(Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap), logits, bias)
+    post = _NO_POST if post is None else prepared(post, logits.device, logits.shape[1])
+    return _backends.run(backend, logits.device, logits, bias, rule, post)

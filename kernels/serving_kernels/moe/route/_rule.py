@@ -1,0 +1,47 @@
+"""How a model chooses its experts."""
+
+from typing import Any, NamedTuple
+
+from ... import _arguments as check
+from ..postprocess import MOST_SLOTS
+
+MOST_EXPERTS = 1024
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+
+
+class Rule(NamedTuple):
+    """The plain arguments of `topk_route`."""
+
+    top_k: int
+    scoring: str = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = True
+    scale: float = 1.0
+    softcap: float = 0.0
+
+
+def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
+    check.tensor("logits", logits, check.FLOATS, (2,))
+    experts = logits.shape[1]
+    if not 1 <= experts <= MOST_EXPERTS:
+        raise ValueError(f"logits has {experts} experts but must have 1 to {MOST_EXPERTS}")
+    if bias is not None:
+        check.tensor("bias", bias, check.FLOATS, (1,), logits.device)
+        if bias.shape[0] != experts:
+            raise ValueError(f"bias has {bias.shape[0]} entries but logits has {experts} experts")
+
+    groups = check.integer("groups", rule.groups, 1, experts, "the number of experts")
+    if experts % groups:
+        raise ValueError(f"groups is {groups}, which does not divide {experts} experts")
+    top_groups = check.integer("top_groups", rule.top_groups, 1, groups, "the number of groups")
+    eligible = top_groups * (experts // groups)
+    bound = "the number of eligible experts" if eligible <= MOST_SLOTS else "the most that is supported"
+    top_k = check.integer("top_k", rule.top_k, 1, min(eligible, MOST_SLOTS), bound)
+
+    check.one_of("scoring", rule.scoring, SCORINGS)
+    check.one_of("renormalize", rule.renormalize, (True, False))
+    scale, softcap = check.number("scale", rule.scale), check.number("softcap", rule.softcap)
+    if softcap < 0:
+        raise ValueError(f"softcap is {softcap} but must be positive, or 0 for none")
+    return Rule(top_k, rule.scoring, groups, top_groups, bool(rule.renormalize), scale, softcap)

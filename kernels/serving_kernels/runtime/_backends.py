@@ -1,0 +1,96 @@
+"""Pick a built-in op's back end and config, and call it.
+
+An op is a package with `reference.py` and one `<backend>_impl.py` per back end. Each has a function named
+as the op, with the same positional parameters; a back end's keyword-only parameters are its config.
+A back end may also define `untuned(case)`, its config on a GPU that has no table.
+"""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from . import _tables
+from ._cuda_kernel import NoGpuError
+from ._modes import interpret
+from ._table_format import Value
+from ._target import capability, dry_run
+
+
+def power_of_two(n: int) -> int:
+    """Rounds up. Tables are asked for batch sizes rounded so, which keeps choices and compiles few."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+class Backends:
+    def __init__(self, op: str, package: str, *, untuned: str, case: Callable[..., dict[str, Value]]) -> None:
+        """`case` takes the op's arguments and gives the fields of its tables, weightiest first."""
+        folder = Path(sys.modules[package].__path__[0])
+        self.op, self.case = op, case
+        self.names = sorted(path.stem.removesuffix("_impl") for path in folder.glob("*_impl.py"))
+        self._package, self._untuned = package, untuned
+        self._modules: dict[str, ModuleType] = {}
+        _tables.shipped[op] = folder / "tuned"
+
+    def run(self, backend: str, device: torch.device, *args: Any) -> Any:
+        if backend not in ("auto", "reference", *self.names):
+            known = ", ".join(map(repr, ("auto", "reference", *self.names)))
+            raise ValueError(f"backend is {backend!r} but {self.op} has {known}")
+        target = capability(device)
+        if backend == "reference" or (backend == "auto" and not target):
+            with torch.no_grad():
+                return self.launcher("reference")(*args)
+        if not target and (backend, device.type) != ("triton", "cpu"):
+            raise NoGpuError(f"backend {backend!r} needs tensors on a GPU, but they are on {device}")
+        backend, config = self.choose(backend, target, self.case(*args))
+        with _launching_on(device):
+            return self.launcher(backend)(*args, **config)
+
+    def choose(self, backend: str, target: int, case: dict[str, Value]) -> tuple[str, Mapping[str, Value]]:
+        named = None if backend == "auto" else backend
+        if target and (choice := _tables.tuned_choice(self.op, f"sm_{target}", case, backend=named)):
+            self._check(choice)
+            return choice.backend, choice.config
+        backend = named or self._untuned
+        untuned = getattr(self._module(backend), "untuned", None)
+        return backend, untuned(case) if untuned else {}
+
+    def launcher(self, backend: str) -> Callable[..., Any]:
+        return getattr(self._module(backend), self.op)
+
+    def _module(self, backend: str) -> ModuleType:
+        # Imported at first use, so that `import serving_kernels` does not load Triton.
+        if backend not in self._modules:
+            name = backend if backend == "reference" else f"{backend}_impl"
+            self._modules[backend] = importlib.import_module(f"{self._package}.{name}")
+        return self._modules[backend]
+
+    def _check(self, choice: _tables.Choice) -> None:
+        if choice.backend not in self.names:
+            raise ValueError(f"{choice.origin}.backend is {choice.backend!r} but must be one of {self.names}")
+        defaults = self.launcher(choice.backend).__kwdefaults__ or {}
+        for name, value in choice.config.items():
+            if name not in defaults:
+                raise ValueError(f"{choice.origin}.config.{name} is not one of {', '.join(defaults)}")
+            if type(value) is not type(defaults[name]):
+                raise ValueError(
+                    f"{choice.origin}.config.{name} is {value!r} but must be like {defaults[name]!r}"
+                )
+            # Every number in a built-in config is a tile size or a count of threads or warps.
+            if type(value) is int and (value < 1 or value & (value - 1)):
+                raise ValueError(f"{choice.origin}.config.{name} is {value} but must be a power of two")
+
+
+def _launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if dry_run.get() is not None:
+        return contextlib.nullcontext()
+    if device.type == "cpu":
+        return interpret()
+    # Triton launches on the current device, wherever the tensors are.
+    is_current = device.index == torch.cuda.current_device()
+    return contextlib.nullcontext() if is_current else torch.cuda.device(device)

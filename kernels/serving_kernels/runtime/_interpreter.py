@@ -1,0 +1,94 @@
+"""Triton's interpreter, one launch at a time and with no environment variable.
+
+The interpreter replaces the functions of `triton.language` for the whole process. This module puts
+them back after each launch, so that one process can both interpret and compile. It leans on Triton's
+private API, and is tested on the oldest and the newest Triton that we support.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.backends.nvidia.compiler import CUDAOptions
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from . import _bfloat16, _bounds
+
+language_lock = threading.RLock()
+
+_LAUNCH_OPTIONS = {option.name for option in dataclasses.fields(CUDAOptions)}
+
+
+def is_on_cpu(values: Iterable[Any]) -> bool:
+    return {tensor.device.type for _, tensor in _tensors(enumerate(values))} == {"cpu"}
+
+
+def _tensors(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in named:
+        if isinstance(value, torch.Tensor):
+            yield name, value
+        elif isinstance(value, tuple):
+            yield from _tensors((f"{name}[{i}]", item) for i, item in enumerate(value))
+
+
+def run(
+    kernel: Any,
+    grid: Any,
+    args: tuple,
+    kwargs: dict[str, Any],
+    on_launch: Callable[[str, tuple[int, ...]], None] | None,
+) -> None:
+    kwargs = {k: v for k, v in kwargs.items() if k in kernel.arg_names or k not in _LAUNCH_OPTIONS}
+    bound = inspect.signature(kernel.fn).bind(*args, **kwargs)
+    bound.apply_defaults()
+    sizes = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
+    if on_launch is not None:
+        on_launch(kernel.fn.__name__, sizes)
+    constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
+    with _interpreted_language() as patches:
+        _bounds.enforce(patches, kernel.fn.__name__, dict(_tensors(bound.arguments.items())))
+        values = {
+            k: v if k in constants else interpreter._implicit_cvt(v) for k, v in bound.arguments.items()
+        }
+        program = _as_python(kernel)
+        interpreter.interpreter_builder.set_grid_dim(*sizes)
+        for index in itertools.product(*map(range, sizes)):
+            interpreter.interpreter_builder.set_grid_idx(*index)
+            program(**values)
+
+
+def _as_python(kernel: Any) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(kernel.fn).rewrite()
+
+
+def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
+    return _as_python(helper)(*args, **kwargs)
+
+
+def _bind_helper(helper: Any, instance: Any, owner: Any = None) -> Any:
+    """Makes `x.max(0)` work: such methods are jit functions too."""
+    return helper if instance is None else types.MethodType(helper, instance)
+
+
+@contextlib.contextmanager
+def _interpreted_language() -> Iterator[Any]:
+    with language_lock, np.errstate(all="ignore"):
+        patches = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        try:
+            patches.set_attr(JITFunction, "__call__", _call_helper)
+            patches.set_attr(JITFunction, "__get__", _bind_helper)
+            # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
+            patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+            _bfloat16.correct(patches)
+            yield patches
+        finally:
+            patches.restore()

@@ -1,0 +1,70 @@
+"""Run launchers somewhere other than on a GPU: in the interpreter, or through the compiler alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ._target import Compiled, DryRun, capability, dry_run, parse_arch
+
+
+@contextlib.contextmanager
+def interpret(on_launch: Callable[[str, tuple[int, ...]], None] | None = None) -> Iterator[None]:
+    """Within the block, a Triton kernel launched on CPU tensors runs in Triton's interpreter.
+
+    An access outside the kernel's tensors raises IndexError. Launches on GPU tensors are left alone.
+    `on_launch` gets each interpreted kernel's name and grid before it runs.
+    """
+    from . import _interpreter, _redirect
+
+    def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+        if dry_run.get() is not None or not _interpreter.is_on_cpu([*args, *kwargs.values()]):
+            return False
+        _interpreter.run(kernel, grid, args, kwargs, on_launch)
+        return True
+
+    with _redirect.launches_to(handle):
+        yield
+
+
+@contextlib.contextmanager
+def compile_only(arch: str = "sm_90") -> Iterator[list[Compiled]]:
+    """Within the block, Triton and CUDA launches compile for `arch` and run nothing.
+
+    Yields the list that their machine code is added to. Tensors may be on any device, "meta" included.
+    """
+    from . import _offline, _redirect
+
+    run = DryRun(parse_arch(arch))
+
+    def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+        run.compiled.append(_offline.compile_launch(kernel, args, kwargs, run.capability))
+        return True
+
+    token = dry_run.set(run)
+    try:
+        with _redirect.launches_to(handle):
+            yield run.compiled
+    finally:
+        dry_run.reset(token)
+
+
+def warm_up(
+    step: Callable[[int], object], *, max_tokens: int = 16384, arch: str | None = None
+) -> list[Compiled]:
+    """Fill the disk caches with every kernel that `step(tokens)` needs, from 1 to `max_tokens` tokens.
+
+    Nothing runs, so `step` may use "meta" tensors. `arch` defaults to this machine's GPU.
+    """
+    if max_tokens < 1:
+        raise ValueError(f"max_tokens is {max_tokens} but must be at least 1")
+    if arch is None:
+        if not torch.cuda.is_available():
+            raise ValueError("arch is needed on a machine without a GPU, such as arch='sm_90'")
+        arch = f"sm_{capability('cuda')}"
+    with compile_only(arch) as compiled:
+        # A tuned choice changes only where the token count passes a power of two.
+        for power in range((max_tokens - 1).bit_length() + 1):
+            step(min(2**power, max_tokens))
+    return list(dict.fromkeys(compiled))

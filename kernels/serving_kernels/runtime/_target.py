@@ -1,0 +1,55 @@
+"""What a launch is for: a real GPU, the interpreter, or an architecture that is only compiled for."""
+
+import functools
+import re
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One kernel's machine code."""
+
+    name: str
+    arch: str
+    cubin: bytes = field(repr=False)
+
+
+@dataclass
+class DryRun:
+    """Collects what the launches inside `compile_only` would have run."""
+
+    capability: int
+    compiled: list[Compiled] = field(default_factory=list)
+
+
+dry_run: ContextVar[DryRun | None] = ContextVar("dry_run", default=None)
+
+
+def parse_arch(arch: str) -> int:
+    match = re.fullmatch(r"sm_(\d{2,3})", arch) if isinstance(arch, str) else None
+    if match is None:
+        raise ValueError(f"arch is {arch!r} but must look like 'sm_90'")
+    return int(match[1])
+
+
+@functools.cache
+def _gpu_capability(index: int) -> int:
+    major, minor = torch.cuda.get_device_capability(index)
+    return 10 * major + minor
+
+
+def capability(device: torch.device | str) -> int:
+    """The compute capability that a launch on `device` is compiled for: 90 on Hopper, 0 on a CPU.
+
+    Inside `compile_only` it is that architecture's, whatever the device.
+    """
+    if (run := dry_run.get()) is not None:
+        return run.capability
+    if not isinstance(device, torch.device):
+        device = torch.device(device)
+    if device.type != "cuda":
+        return 0
+    return _gpu_capability(torch.cuda.current_device() if device.index is None else device.index)
