@@ -1,0 +1,65 @@
+"""Results from a GPU, to show where there is none. They count only for the very source that was timed."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ._cases import Case, label, plain
+from ._fingerprint import fingerprint, source_of
+from ._op import Impl
+from ._saving import load, save
+from .timing._bench import timed_source
+from .timing._result import Bench
+from .tuning._result import Sweep
+
+
+def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> None:
+    """Saves into the folder that `$WORKBENCH_RECORD` names, if it is set."""
+    if folder := os.environ.get("WORKBENCH_RECORD"):
+        subject = fingerprint([impl.name for impl in impls], list(map(label, cases)), result.cache)[:6]
+        save([result], Path(folder) / f"{result.op}-{type(result).__name__.lower()}-{subject}.json")
+
+
+def _recordings(kind: type, op: str) -> Iterator[Any]:
+    for folder in (Path("recorded"), Path(__file__).with_name("recorded")):
+        for path in sorted(folder.glob("*.json")):
+            try:
+                results = load(path)
+            except (ValueError, OSError) as error:
+                warnings.warn(f"skipping a recording: {error}", stacklevel=2)
+                continue
+            yield from (
+                result
+                for result in results
+                if isinstance(result, kind) and result.op == op and result.machine.card
+            )
+
+
+def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Bench | None:
+    """From one run, since times from two cannot be compared."""
+    op, names, wanted = impls[0].op, {impl.name for impl in impls}, [plain(case) for case in cases]
+    own = {impl.name: impl for impl in [*op, *impls] if not impl.is_peer}
+    for bench in _recordings(Bench, op.name):
+        sources = {entrant.name: entrant.source for entrant in bench.entrants if not entrant.is_peer}
+        timings = [timing for timing in bench.timings if timing.impl in names and timing.case in wanted]
+        is_whole = names & own.keys() <= sources.keys() and all(
+            any(t.case == case for t in timings) for case in wanted
+        )
+        # Those not asked for count too: one may be a wrapper that calls another.
+        if is_whole and all(timed_source(own[name]) == sources[name] for name in sources.keys() & own.keys()):
+            entrants = [entrant for entrant in bench.entrants if entrant.name in names]
+            return dataclasses.replace(bench, cache=cache, entrants=entrants, timings=timings, recorded=True)
+    return None
+
+
+def recorded_sweep(impls: Sequence[Impl], cases: list[Case], cache: str) -> Sweep | None:
+    sources, wanted = {impl.name: source_of(impl) for impl in impls}, [plain(case) for case in cases]
+    for sweep in _recordings(Sweep, impls[0].op.name):
+        trials = [trial for trial in sweep.trials if trial.impl in sources and trial.case in wanted]
+        is_whole = all(any(trial.case == case for trial in trials) for case in wanted)
+        if is_whole and sweep.cache == cache and sources.items() <= sweep.sources.items():
+            return dataclasses.replace(sweep, sources=sources, trials=trials)
+    return None

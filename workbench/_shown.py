@@ -1,0 +1,18 @@
+"""Results are plain data. This gives them a text and an HTML form, which `views` draws."""
+
+import importlib
+from types import ModuleType
+from typing import ClassVar
+
+
+class Shown:
+    _view: ClassVar[str]
+
+    def _views(self) -> ModuleType:
+        return importlib.import_module(f"workbench.views.{self._view}")
+
+    def __repr__(self) -> str:
+        return self._views().page(self).text()
+
+    def _repr_html_(self) -> str:
+        return self._views().page(self).html()

@@ -1,0 +1,175 @@
+"""`check`, `bench`, `sweep` and `audit`: read the arguments, and hand the work to its package."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from serving_kernels import _arguments as argument
+
+from . import _recorded
+from ._cases import narrowed, values_of
+from ._machine import this_machine
+from ._op import Impl, Op, resolve, with_space
+from ._tensors import tensors_in
+from .checking import CheckReport, _check, _sanitizer
+from .checking._examiner import Examiner
+from .checking._saved import load_tensors
+from .timing import Bench, _bench
+from .tuning import Audit, Sweep, _audit, _sweep
+from .tuning._store import Store
+from .tuning._sweep_timer import CustomTimer
+from .views._progress import progress_bar
+
+PathLike = str | os.PathLike[str]
+
+
+def check(
+    *targets: Op | Impl,
+    config: Mapping[str, Any] | None = None,
+    tensors: PathLike | None = None,
+    thorough: bool = True,
+    sanitize: bool | str = False,
+    isolate: bool | None = None,
+    **case: Any,
+) -> CheckReport:
+    """Compare implementations with their reference, and raise `Mismatch` at the first fault.
+
+    An op stands for all of its own implementations. Other keywords narrow the cases.
+
+    config: launcher arguments to use in place of the incumbent's.
+    tensors: a safetensors file whose tensors replace the same-named arguments of the first case.
+    thorough: False leaves out the other layouts, the side stream and the graph replay.
+    sanitize: True, or the name of a tool, to also run the cases under compute-sanitizer.
+    isolate: whether to run in a worker process. By default a GPU does and the interpreter does not.
+    """
+    impls, config = resolve(targets), dict(config or {})
+    op = impls[0].op
+    for impl in impls:
+        parameters = inspect.signature(impl.function).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if (unknown := config.keys() - parameters.keys()) and not takes_any:
+            raise ValueError(f"config has {min(unknown)}, which {impl.name} does not take")
+    cases, notes = narrowed(op.cases, op.checks, case), []
+    saved = None if tensors is None else load_tensors(tensors)
+    if saved:
+        cases = cases[:1]
+        generated = [
+            name for name in tensors_in(Examiner(impls, saved).inputs(cases[0])) if name not in saved
+        ]
+        notes.append(f"Saved tensors: {', '.join(saved)}. Generated: {', '.join(generated) or 'none'}.")
+    tool = "memcheck" if sanitize is True else sanitize
+    if tool:
+        _sanitizer.require(tool)
+    isolate = torch.cuda.is_available() if isolate is None else isolate
+    with progress_bar(f"checking {op.name}") as progress:
+        report = _check.check(impls, cases, config, saved, isolate, thorough, progress)
+    if tool:
+        _sanitizer.sanitize(Examiner(impls, saved), cases, config, tool)
+        notes.append(f"compute-sanitizer ({tool}) found nothing.")
+    return dataclasses.replace(report, notes=notes)
+
+
+def bench(
+    *targets: Op | Impl,
+    peers: bool = True,
+    cache: str | None = None,
+    rounds: int = 21,
+    isolate: bool = True,
+    **case: Any,
+) -> Bench:
+    """Check implementations, then time them beside torch, the installed peers and the floor.
+
+    Other keywords narrow the cases. Without a GPU nothing is run: the result is the recorded one, or empty.
+
+    peers: False leaves the peers out, and the ratios are then to the first target.
+    cache: "cold" or "warm", in place of the op's own. Both are measured; this one counts.
+    isolate: False runs in this process, where a bad kernel can spoil the CUDA context.
+    """
+    impls = resolve(targets)
+    op = impls[0].op
+    impls += [
+        impl for impl in op if peers and impl.is_peer and impl.name not in {named.name for named in impls}
+    ]
+    cases, cache = narrowed(op.cases, [], case), _cache(op, cache)
+    argument.integer("rounds", rounds, 5)
+    if not torch.cuda.is_available():
+        return _recorded.recorded_bench(impls, cases, cache) or Bench(op.name, this_machine(), cache)
+    with progress_bar(f"timing {op.name}") as progress:
+        result = _bench.bench(impls, cases, cache, rounds, isolate, progress)
+    _recorded.record(result, impls, cases)
+    return result
+
+
+def sweep(
+    *targets: Op | Impl,
+    where: Callable[..., Any] | None = None,
+    budget: float | None = None,
+    timeout: float = 60.0,
+    cache: str | None = None,
+    store: PathLike | None = None,
+    fresh: bool = False,
+    thorough: bool = True,
+    timer: CustomTimer | None = None,
+    ray: bool = False,
+    **narrow: Any,
+) -> Sweep:
+    """Check and time every config on every case, in a worker process. Raises `SweepFailed` if none is right.
+
+    Other keywords narrow the cases, or replace the values swept for a config parameter. Without a GPU
+    every config is still checked and compiled.
+
+    where: takes case and config parameters by name, and says whether to try the config.
+    budget: seconds for the search. Confirming and checking the winners comes on top.
+    timeout: seconds after which a config counts as hung.
+    store: the file that results are kept in and resumed from; by default one in the cache folder.
+    fresh: True measures everything again.
+    thorough: False gives the winners the plain check alone, as in `check`.
+    timer: `(run, config) -> microseconds`, in place of timing a CUDA graph.
+    ray: True spreads the cases over the Ray cluster that this process is connected to.
+    """
+    impls = resolve(targets)
+    op = impls[0].op
+    if any(isinstance(target, Op) for target in targets):
+        impls = [impl for impl in impls if impl.space] or impls
+    spaces = {name: narrow.pop(name) for name in list(narrow) if any(name in impl.space for impl in impls)}
+    spaces = {
+        name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()
+    }
+    impls = [
+        with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls
+    ]
+    cases, cache = narrowed(op.cases, [], narrow), _cache(op, cache)
+    for name, seconds in (("timeout", timeout), ("budget", 1 if budget is None else budget)):
+        if argument.number(name, seconds) <= 0:
+            raise ValueError(f"{name} is {seconds} but must be a positive number of seconds")
+
+    plan = _sweep.make_plan(impls, cache=cache, timer=timer, where=where, timeout=timeout, thorough=thorough)
+    kept = _sweep.default_store(op.name) if store is None else Store(Path(store).expanduser())
+    with progress_bar(f"sweeping {op.name}") as progress:
+        result = _sweep.sweep(plan, cases, kept, fresh=fresh, budget=budget, on_ray=ray, progress=progress)
+    if not result.best:
+        return dataclasses.replace(result, recorded=_recorded.recorded_sweep(impls, cases, cache))
+    _recorded.record(result, impls, cases)
+    return result
+
+
+def audit(op: Op, table: PathLike | None = None, *, timer: CustomTimer | None = None) -> Audit:
+    """Recheck the op's tuned tables for this GPU, the user's and the shipped one, or only `table`.
+
+    An entry is wrong if its config fails `check`, stale if the kernel has changed since the sweep, and
+    beaten if a sweep now finds a config over 5% faster. `timer` is as in `sweep`.
+    """
+    if not isinstance(op, Op):
+        raise TypeError(f"op is {op!r} but must be an op from @wb.op")
+    with progress_bar(f"auditing {op.name}") as progress:
+        return _audit.audit(op, None if table is None else Path(table).expanduser(), progress, timer)
+
+
+def _cache(op: Op, cache: str | None) -> str:
+    argument.one_of("cache", cache, ("cold", "warm", None))
+    return cache or op.cache

@@ -1,0 +1,119 @@
+"""Run every case past every implementation, and stop at the first fault."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .._cases import Case, Config, plain
+from .._inputs import small_cases
+from .._op import Impl
+from .._progress import Progress
+from ..isolation import CompilePool, InProcess, Worker, WorkerLost
+from ._examiner import Examiner
+from ._mismatch import Mismatch
+from ._report import CheckReport, Outcome
+
+Runner = Worker | InProcess
+
+# Generous, since it covers a first compile. It is there to end a kernel that never would.
+TIMEOUT = 300.0
+
+
+def examine(
+    runner: Runner,
+    name: str,
+    case: Case,
+    config: Config,
+    *,
+    thorough: bool,
+    limited: bool = False,
+    timeout: float = TIMEOUT,
+) -> Outcome:
+    """`Examiner.examine`, from outside the worker."""
+    runner.call("prepare", case)
+    try:
+        return runner.call("examine", name, case, config, thorough, limited, timeout=timeout)
+    except Mismatch as mismatch:
+        if mismatch.out_of_bounds:  # and perhaps further than the guard bands
+            runner.discard()
+        raise
+
+
+def compile_ahead(
+    runner: Runner, pool: CompilePool, candidates: Sequence[tuple[str, Config]], cases: Sequence[Case]
+) -> None:
+    """For a thorough check, in which each layout may need its own code."""
+    launches = []
+    for case in cases:
+        layouts, incumbents = runner.call("outline", case, True)
+        launches += [
+            (name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts
+        ]
+    pool.compile(launches, TIMEOUT)
+
+
+def check(
+    impls: list[Impl],
+    cases: list[Case],
+    config: Config,
+    saved: dict[str, torch.Tensor] | None,
+    isolate: bool,
+    thorough: bool,
+    progress: Progress,
+) -> CheckReport:
+    op, on_gpu = impls[0].op, torch.cuda.is_available()
+    runnable = cases if on_gpu or saved else small_cases(op, cases)
+    outcomes = [
+        Outcome(impl.name, plain(case), "too large")
+        for case in cases
+        if case not in runnable
+        for impl in impls
+    ]
+    examiner = Examiner(impls, saved)
+    with Worker(examiner) if isolate else InProcess(examiner) as runner:
+        machine = runner.call("machine")
+
+        def run(impl: Impl, case: Case, limited: bool) -> Outcome:
+            try:
+                return examine(runner, impl.name, case, config, thorough=thorough, limited=limited)
+            except WorkerLost as lost:
+                raise Mismatch(
+                    str(lost), impl=impl.name, case=plain(case), config=plain(impl.defaults | config)
+                ) from None
+
+        if isolate and on_gpu and len(runnable) > 4:
+            own = [impl for impl in impls if not impl.is_peer]
+            with CompilePool(own, machine.arch) as pool:
+                compile_ahead(runner, pool, [(impl.name, config) for impl in own], runnable)
+        progress.expect(len(runnable) * len(impls))
+        for case in runnable:
+            for impl in impls:
+                outcomes.append(run(impl, case, limited=not on_gpu))
+                progress.advance()
+        if not on_gpu:
+            for impl in impls:
+                _finish_on_cpu(runner, impl, runnable, config, outcomes, run)
+    return CheckReport(op.name, machine.card, outcomes)
+
+
+def _finish_on_cpu(
+    runner: Runner,
+    impl: Impl,
+    cases: list[Case],
+    config: Config,
+    outcomes: list[Outcome],
+    run: Callable[[Impl, Case, bool], Outcome],
+) -> None:
+    """Run one case however long it takes, if none was small enough, and see that the kernel compiles."""
+
+    def with_status(*statuses: str) -> list[Case]:
+        found = [
+            outcome.case for outcome in outcomes if outcome.impl == impl.name and outcome.status in statuses
+        ]
+        return [case for case in cases if plain(case) in found]
+
+    if not with_status("passed", "compiled") and (skipped := with_status("too large")):
+        outcomes.remove(Outcome(impl.name, plain(skipped[0]), "too large"))
+        outcomes.append(run(impl, skipped[0], False))
+    if not impl.is_peer and (passed := with_status("passed")):
+        runner.call("compile", impl.name, passed[0], config)

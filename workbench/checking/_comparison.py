@@ -1,0 +1,81 @@
+"""Element-by-element comparison, with tolerances as tight as the dtype allows."""
+
+import torch
+
+from .._inputs import poison_for
+from ._mismatch import Mismatch, at_elements
+
+# What fp32 arithmetic may lose, in a long sum or an approximate exp, as a share of a typical element.
+_FP32_ERROR = 1e-5
+_FP64_ERROR = 1e-12
+
+
+def assert_close(
+    got: torch.Tensor,
+    expected: torch.Tensor,
+    *,
+    name: str = "result",
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Raise `Mismatch` unless `got` equals `expected`, which may be of higher precision.
+
+    Integers, infinities and NaNs must match exactly. A float may be off by `rtol` of its value plus `atol`.
+    By default those are one step of its dtype (1e-5 at least), and 1e-5 of the row's root mean square.
+    """
+    if got.shape != expected.shape:
+        raise Mismatch(
+            f"{name} has shape {list(got.shape)} but should have {list(expected.shape)}", output=name
+        )
+    raise_if_wrong(name, wrong_elements(got, expected, rtol, atol), got, expected)
+
+
+def same_elements(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    return (got == expected) | (got.isnan() & expected.isnan())
+
+
+def wrong_elements(
+    got: torch.Tensor, expected: torch.Tensor, rtol: float | None = None, atol: float | None = None
+) -> torch.Tensor:
+    if got.is_complex():
+        return wrong_elements(torch.view_as_real(got), torch.view_as_real(expected), rtol, atol).any(-1)
+    if not got.is_floating_point():
+        return got != expected
+    wide, exact, limits = got.double(), expected.double(), torch.finfo(got.dtype)
+    arithmetic = _FP64_ERROR if got.dtype == torch.float64 else _FP32_ERROR
+    size = exact.nan_to_num(0, 0, 0).abs()
+    slack = (
+        _typical(size) * arithmetic + limits.tiny * max(limits.eps, limits.bits > 16)
+        if atol is None
+        else atol
+    )
+    bound = size * (max(limits.eps, arithmetic) if rtol is None else rtol) + slack
+    # The first test also accepts an infinity where the exact value overflows the dtype.
+    return ~(same_elements(wide, exact.to(got.dtype).double()) | ((wide - exact).abs() <= bound))
+
+
+def _typical(size: torch.Tensor) -> torch.Tensor:
+    """By row, so that one huge row does not excuse the others. A short row says too little, and all rows count."""
+    if size.dim() and size.shape[-1] >= 16:
+        return size.square().mean(-1, keepdim=True).sqrt()
+    return size.square().mean().sqrt()
+
+
+def raise_if_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> None:
+    if wrong.any():
+        raise at_elements(name, wrong, got, expected, _hint(got[wrong], expected[wrong]))
+
+
+def _hint(got: torch.Tensor, expected: torch.Tensor) -> str:
+    for second in (False, True):
+        if (
+            got.dtype != torch.bool
+            and same_elements(got, got.new_tensor(poison_for(got.dtype, second))).all()
+        ):
+            return " and hold the poison: never written, or computed from memory that was not"
+    if got.is_floating_point() and len(got) > 3:
+        ratios = got.double() / expected.double()
+        factor = float(ratios.median())
+        if abs(factor - 1) > 0.05 and ((ratios - factor).abs() <= 0.02 * abs(factor)).all():
+            return f", each by a factor of about {factor:.3g}"
+    return ""

@@ -1,0 +1,118 @@
+"""What the reference says about one set of inputs."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from .._inputs import poison_for
+from .._op import Inputs, Op
+from .._tensors import bits, map_distinct, tensors_in
+from ._comparison import raise_if_wrong, same_elements, wrong_elements
+from ._mismatch import Mismatch
+
+Outputs = dict[str, torch.Tensor]
+
+
+def returned_tensors(result: Any) -> Outputs:
+    """A named tuple's or dict's go by their own names, and any other is `result` or `result[i]`."""
+    return tensors_in(result, "" if isinstance(result, dict) or hasattr(result, "_fields") else "result")
+
+
+def _written(op: Op, inputs: Inputs) -> Outputs:
+    return {path: tensor for path, tensor in tensors_in(inputs).items() if op._writes(path)}
+
+
+def _widened(_: str, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+class Expectation:
+    def __init__(self, op: Op, inputs: Inputs) -> None:
+        self.op, self.inputs = op, inputs
+        self.written = list(_written(op, inputs))
+        scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), inputs)
+        self.native = self._reference(scratch)
+        self.returned = [name for name in self.native if name not in self.written]
+        self._refuse_undeclared_writes(scratch)
+        if not self.native:
+            raise ValueError(f"{op.name} returns no tensor and writes none: list its outputs in writes=[...]")
+
+        # Written, and not read first: these are poisoned. The others are updated in place.
+        self.overwritten = [name for name in self.written if self._ignores_contents(name)]
+        self.precise = self.native
+        with contextlib.suppress(RuntimeError, TypeError):  # a reference that is tied to its dtypes
+            wide = self._reference(map_distinct(_widened, inputs))
+            if {k: t.shape for k, t in wide.items()} == {k: t.shape for k, t in self.native.items()}:
+                self.precise = wide
+
+    def _reference(self, inputs: Inputs) -> Outputs:
+        with torch.no_grad():
+            return returned_tensors(self.op.reference(**inputs)) | _written(self.op, inputs)
+
+    def _refuse_undeclared_writes(self, after: Inputs) -> None:
+        before = tensors_in(self.inputs)
+        outputs = {id(before[name]) for name in self.written}
+        for path, tensor in tensors_in(after).items():
+            if id(before[path]) not in outputs and not torch.equal(bits(tensor), bits(before[path].detach())):
+                raise ValueError(f"the reference of {self.op.name} changes {path}, so add it to writes=[...]")
+
+    def _ignores_contents(self, name: str) -> bool:
+        for second in (False, True):
+            scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), self.inputs)
+            tensor = tensors_in(scratch)[name]
+            if not tensor.is_floating_point() and not _holds_one_value(tensor):
+                return False  # may be indices, and poison would send the reference out of bounds
+            tensor.fill_(poison_for(tensor.dtype, second))
+            try:
+                outputs = self._reference(scratch)
+            except (RuntimeError, IndexError):
+                return False
+            if not all(same_elements(outputs[k], expected).all() for k, expected in self.native.items()):
+                return False
+        return True
+
+    def poison(self, inputs: Inputs, second: bool = False) -> None:
+        tensors = tensors_in(inputs)
+        for name in self.overwritten:
+            tensors[name].fill_(poison_for(tensors[name].dtype, second))
+
+    def outputs(self, inputs: Inputs, result: Any) -> Outputs:
+        """An implementation's outputs under the reference's names. A plain tuple may stand for a named one."""
+        returned = returned_tensors(result) if self.returned else {}
+        if len(returned) != len(self.returned):
+            raise Mismatch(
+                f"it returned {len(returned)} tensors, but the reference returns {len(self.returned)}"
+            )
+        if returned.keys() != set(self.returned):
+            returned = dict(zip(self.returned, returned.values(), strict=True))
+        return returned | _written(self.op, inputs)
+
+    def verify(self, got: Outputs) -> None:
+        for name, native in self.native.items():
+            found, needed = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got[name], native))
+            if found != needed:
+                raise Mismatch(f"{name} is {found} but should be {needed}", output=name)
+        if self.op.compare is not None:
+            self._compare_as_declared(got)
+            return
+        for name, native in self.native.items():
+            differs = ~same_elements(got[name], native)
+            if differs.any():
+                precise = self.precise[name]
+                raise_if_wrong(name, differs & wrong_elements(got[name], precise), got[name], precise)
+
+    def _compare_as_declared(self, got: Outputs) -> None:
+        assert self.op.compare is not None
+        try:
+            verdict = self.op.compare(got, self.precise, self.inputs)
+        except Mismatch:
+            raise
+        except AssertionError as error:
+            raise Mismatch(str(error) or "the op's own comparison failed") from error
+        if verdict is not None and not verdict:
+            raise Mismatch("the op's own comparison returned False")
+
+
+def _holds_one_value(tensor: torch.Tensor) -> bool:
+    return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())

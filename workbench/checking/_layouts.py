@@ -1,0 +1,105 @@
+"""Copies of the arguments in other memory layouts, each between guard bands."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from .._op import Inputs, Op
+from .._tensors import bits, map_distinct, meta_tensor, span, tensors_in
+from ._mismatch import Mismatch, at_elements
+
+AS_GIVEN = "as given"
+# For each layout: elements added to the rows of the n-th tensor, and to every tensor's start.
+# The padding differs between tensors, to catch a kernel that uses one's stride for another.
+LAYOUTS: dict[str, tuple[Callable[[int], int], int]] = {
+    AS_GIVEN: (lambda n: 0, 0),
+    "padded rows": (lambda n: 16 * (n + 1), 0),
+    "odd row strides": (lambda n: 2 * n + 1, 0),
+    "misaligned storage": (lambda n: 0, 1),
+}
+_GUARD = 4096  # elements on either side; a multiple of any alignment
+
+
+def _geometry(
+    tensor: torch.Tensor, layout: str, position: int
+) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    padding, shift = LAYOUTS[layout]
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    if padding(position) and tensor.dim() > 1 and tensor.is_contiguous():
+        steps = [1]
+        for size in reversed(shape[1:]):
+            steps.append(steps[-1] * size + padding(position))
+        strides = tuple(reversed(steps))
+    return shape, strides, _GUARD + tensor.storage_offset() % 256 + shift
+
+
+def stand_ins(inputs: Inputs, layout: str) -> Inputs:
+    """Tensors without memory, for which a launcher compiles the same code as for `Guarded` ones."""
+    positions = itertools.count()
+    return map_distinct(lambda _, t: meta_tensor(*_geometry(t, layout, next(positions)), t.dtype), inputs)
+
+
+class _Buffer:
+    def __init__(self, tensor: torch.Tensor, layout: str, position: int, written: bool) -> None:
+        self.geometry = shape, strides, offset = _geometry(tensor, layout, position)
+        self.memory = tensor.new_empty(offset + span(shape, strides) + _GUARD)
+        # NaN around inputs, so that reading it spoils the result. Around outputs a different pattern, so
+        # that copying from one guard band to another shows.
+        self.memory.view(torch.uint8).fill_(0xFF if tensor.is_floating_point() and not written else 0xA5)
+        self.tensor, self.written = self.memory.as_strided(*self.geometry), written
+        self.fill(tensor)
+
+    def fill(self, source: torch.Tensor) -> None:
+        # An expanded dimension holds one element, however long it is.
+        stored = tuple(slice(0, 1 if stride == 0 else None) for stride in self.tensor.stride())
+        self.tensor[stored] = source.detach()[stored]
+
+    def verify(self, name: str, before: torch.Tensor) -> None:
+        changed = bits(self.memory) != bits(before)
+        if self.memory.is_complex():
+            changed = changed.any(-1)
+        inside = changed.as_strided(*self.geometry)
+        if not self.written and inside.any():
+            hint = ": this input was changed, but is not in the op's `writes`"
+            raise at_elements(name, inside, self.tensor, before.as_strided(*self.geometry), hint)
+        inside.fill_(False)
+        if changed.any():
+            shape, strides, offset = self.geometry
+            first, length = int(changed.nonzero()[0]) - offset, span(shape, strides)
+            place = (
+                "before its start" if first < 0 else "past its end" if first >= length else "between its rows"
+            )
+            raise Mismatch(
+                f"{int(changed.sum())} elements outside {name} were overwritten, first {place}, at offset {first}",
+                output=name,
+                out_of_bounds=True,
+            )
+
+
+class Guarded:
+    """`inputs` holds the copies. Change them through `fill`, then `seal` before a run and `verify` after."""
+
+    def __init__(self, op: Op, inputs: Inputs, layout: str) -> None:
+        self._buffers: dict[str, _Buffer] = {}
+        self._before: dict[str, torch.Tensor] = {}
+        written = {id(tensor) for path, tensor in tensors_in(inputs).items() if op._writes(path)}
+
+        def place(path: str, tensor: torch.Tensor) -> torch.Tensor:
+            self._buffers[path] = _Buffer(tensor, layout, len(self._buffers), id(tensor) in written)
+            return self._buffers[path].tensor
+
+        self.inputs: Inputs = map_distinct(place, inputs)
+
+    def fill(self, inputs: Inputs) -> None:
+        sources = tensors_in(inputs)
+        for path, buffer in self._buffers.items():
+            buffer.fill(sources[path])
+
+    def seal(self) -> None:
+        self._before.clear()  # so that its memory is used again
+        self._before = {path: buffer.memory.clone() for path, buffer in self._buffers.items()}
+
+    def verify(self) -> None:
+        for path, buffer in self._buffers.items():
+            buffer.verify(path, self._before[path])

@@ -1,0 +1,94 @@
+"""A wrong result: where it is, and what shape the errors have."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+_MAP_SIZE = (12, 64)
+
+
+@dataclass(eq=False)
+class Mismatch(AssertionError):
+    """An implementation differs from its reference, writes where it must not, or takes its process down.
+
+    `variant` is the trial that failed, such as "padded rows". Where elements are wrong, `index` is the
+    first, `pattern` says how they lie, and `error_map` holds the share that is wrong in each patch of
+    the output, seen as rows by its last dimension.
+    """
+
+    problem: str
+    output: str | None = None
+    index: tuple[int, ...] | None = None
+    pattern: str | None = None
+    shape: tuple[int, ...] = ()
+    error_map: list[list[float]] = field(default_factory=list)
+    impl: str | None = None
+    case: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    variant: str | None = None
+    out_of_bounds: bool = False
+
+    _explains_itself = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mismatch, (self.problem,), vars(self)
+
+    def __str__(self) -> str:
+        from ..views import _checks
+
+        return _checks.mismatch_text(self)
+
+    def plot(self) -> Any:
+        """The error map as a plotly figure."""
+        from ..views import _figures
+
+        return _figures.error_map(self)
+
+
+def at_elements(
+    name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, hint: str = ""
+) -> Mismatch:
+    first = wrong.flatten().to(torch.uint8).argmax()
+    index = tuple(int(i) for i in torch.unravel_index(first.cpu(), wrong.shape)) if wrong.dim() else ()
+    matrix = wrong.reshape(-1, wrong.shape[-1] if wrong.dim() else 1)
+    size = tuple(min(actual, most) for actual, most in zip(matrix.shape, _MAP_SIZE, strict=True))
+    return Mismatch(
+        f"{name}{list(index)} is {_shown(got[index])} but should be {_shown(expected[index])}; "
+        f"{int(wrong.sum())} of {wrong.numel()} elements are wrong{hint}",
+        output=name,
+        index=index,
+        pattern=_pattern(matrix),
+        shape=tuple(matrix.shape),
+        error_map=F.adaptive_avg_pool2d(matrix[None].float(), size)[0].tolist(),  # type: ignore[arg-type]
+    )
+
+
+def _shown(element: torch.Tensor) -> str:
+    return f"{element.item():.7g}" if element.is_floating_point() else str(element.item())
+
+
+def _pattern(wrong: torch.Tensor) -> str:
+    rows, columns = wrong.any(1), wrong.any(0)
+    # A few wrong values are right by chance, so a block need not be quite full.
+    filled = int(wrong.sum()) >= 0.8 * int(rows.sum()) * int(columns.sum())
+    parts = [_describe(hit, noun) for hit, noun in ((columns, "column"), (rows, "row")) if not hit.all()]
+    if not parts:
+        return "everywhere" if filled else "scattered"
+    return " of ".join(parts) if filled else f"scattered over {' of '.join(parts)}"
+
+
+def _describe(hit: torch.Tensor, noun: str) -> str:
+    positions = hit.nonzero()[:, 0]
+    count, first, last = len(positions), int(positions[0]), int(positions[-1])
+    at_end, steps = last == len(hit) - 1, positions.diff().unique().tolist()
+    if count == 1:
+        return f"the last {noun}" if at_end else f"the first {noun}" if first == 0 else f"{noun} {first}"
+    if steps == [1] and at_end:
+        return f"every {noun} after the first" if first == 1 else f"the last {count} {noun}s (from {first})"
+    if steps == [1]:
+        return f"{noun}s {first} to {last}"
+    if len(steps) == 1 and count > 2:
+        return f"one {noun} in {steps[0]} from {first}"
+    return f"{count} {noun}s between {first} and {last}"

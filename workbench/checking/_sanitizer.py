@@ -1,0 +1,88 @@
+"""Run the cases under NVIDIA's compute-sanitizer, which sees stray reads and races that leave results right."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from serving_kernels.runtime import NoGpuError
+
+from .._cases import Case, Config, plain
+from .._op import Unsupported
+from ..isolation import dumps
+from ._examiner import Examiner
+from ._mismatch import Mismatch
+
+TOOLS = ("memcheck", "racecheck", "synccheck")
+_FOUND_ERRORS = 86
+_MARK = "workbench runs "
+
+
+def find_sanitizer() -> str | None:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+
+
+def require(tool: str) -> str:
+    if tool not in TOOLS:
+        raise ValueError(f"sanitize is {tool!r} but must be True or one of {', '.join(TOOLS)}")
+    if not torch.cuda.is_available():
+        raise NoGpuError("compute-sanitizer needs a GPU, and this machine has none")
+    if (program := find_sanitizer()) is None:
+        raise FileNotFoundError(
+            "compute-sanitizer is not on PATH or in $CUDA_HOME/bin: install the CUDA toolkit"
+        )
+    return program
+
+
+def sanitize(examiner: Examiner, cases: list[Case], config: Config, tool: str) -> None:
+    command = [require(tool), f"--tool={tool}", f"--error-exitcode={_FOUND_ERRORS}", "--show-backtrace=no"]
+    command += ["--kernel-name-exclude", "kns=_ZN2at"]  # torch's own kernels, which only make the inputs
+    if tool == "memcheck":
+        command += ["--padding=256", "--report-api-errors=no"]
+    # Without torch's allocator each tensor is an allocation of its own, whose edges the tool knows.
+    environment = os.environ | {
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    with tempfile.NamedTemporaryFile() as job:
+        job.write(dumps((examiner, cases, config)))
+        job.flush()
+        script = f"from {__name__} import _run_job; _run_job({job.name!r})"
+        done = subprocess.run(
+            [*command, sys.executable, "-c", script],
+            env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False,
+        )  # fmt: skip
+    if done.returncode:
+        raise _failure(done.stdout, tool, examiner, cases, config)
+
+
+def _failure(output: str, tool: str, examiner: Examiner, cases: list[Case], config: Config) -> Exception:
+    for section in output.split(_MARK)[1:]:
+        running, *lines = section.splitlines()
+        report = [line.lstrip("= ") for line in lines if line.startswith("=====") and "SUMMARY" not in line]
+        if any(report):
+            position, name = running.split(" ", 1)
+            problem = "\n".join([f"compute-sanitizer ({tool}) reports:", *report[:6]])
+            return Mismatch(
+                problem, impl=name, case=plain(cases[int(position)]), config=plain(config), variant=tool
+            )
+    return RuntimeError(f"compute-sanitizer could not run the cases:\n{output[-2000:]}")
+
+
+def _run_job(path: str) -> None:
+    examiner, cases, config = pickle.loads(Path(path).read_bytes())
+    impls = [impl for impl in examiner.impls.values() if not impl._missing()]
+    for position, case in enumerate(cases):
+        for impl in impls:
+            inputs = examiner.inputs(case)
+            print(f"{_MARK}{position} {impl.name}", flush=True)
+            with contextlib.suppress(Unsupported):
+                impl.function(**inputs, **impl._incumbent(inputs) | config)
+            torch.cuda.synchronize()

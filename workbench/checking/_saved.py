@@ -1,0 +1,55 @@
+"""Put tensors saved from a real run in the place of a case's generated ones."""
+
+import os
+
+import torch
+
+from .._op import Inputs, Op
+from .._tensors import map_tensors, tensors_in
+
+
+def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        saved = load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a safetensors file: {error}") from None
+    if not saved:
+        raise ValueError(f"{path} holds no tensors")
+    return saved
+
+
+def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs:
+    """Arguments that were not saved stay as generated. Outputs among them follow the saved sizes and dtype."""
+    generated = tensors_in(inputs)
+    for name, tensor in saved.items():
+        if name not in generated:
+            raise ValueError(
+                f"the file has {name!r}, but the tensors of {op.name} are: {', '.join(generated)}"
+            )
+        if tensor.dim() != generated[name].dim():
+            raise ValueError(
+                f"the file's {name} is {list(tensor.shape)} but the case's is {list(generated[name].shape)}"
+            )
+    sizes: dict[object, set[object]] = {}
+    for name, tensor in saved.items():
+        like = generated[name]
+        for old, new in zip((like.dtype, *like.shape), (tensor.dtype, *tensor.shape), strict=True):
+            sizes.setdefault(old, set()).add(new)
+
+    def replace(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name in saved:
+            return saved[name].to(tensor.device)
+        options = [sizes.get(old, {old}) for old in (tensor.dtype, *tensor.shape)]
+        if options == [{old} for old in (tensor.dtype, *tensor.shape)]:
+            return tensor
+        if not op._writes(name) or any(len(option) > 1 for option in options):
+            raise ValueError(
+                f"the file lacks {name}, and the case's does not fit the rest: save it too, or name the case"
+            )
+        dtype, *shape = (next(iter(option)) for option in options)
+        return tensor.new_zeros(shape, dtype=dtype)  # type: ignore[call-overload]
+
+    return map_tensors(replace, inputs)

@@ -1,0 +1,7 @@
+"""Run kernels in another process, so that a bad one cannot take the notebook down."""
+
+from ._compile_pool import CompilePool
+from ._pickling import dumps
+from ._worker import InProcess, Worker, WorkerLost
+
+__all__ = ["CompilePool", "InProcess", "Worker", "WorkerLost", "dumps"]

@@ -1,0 +1,67 @@
+"""Compile many launches side by side, into the disk caches that the real launches will read."""
+
+import contextlib
+import os
+import queue
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+from serving_kernels import runtime
+
+from .._cases import Config
+from .._op import Impl, Inputs
+from ._worker import Worker, WorkerLost
+
+# An implementation's name, its arguments as "meta" tensors, and a config.
+Launch = tuple[str, Inputs, Config]
+
+_MOST_WORKERS = 16
+_FEWEST_LAUNCHES_A_WORKER = 2
+
+
+class _Compiler:
+    def __init__(self, impls: Sequence[Impl], arch: str) -> None:
+        self._functions = {impl.name: impl.function for impl in impls}
+        self._arch = arch
+
+    def compile(self, name: str, inputs: Inputs, config: Config) -> None:
+        # Whatever fails here fails again in the real launch, which reports it.
+        with contextlib.suppress(Exception), runtime.compile_only(self._arch):
+            self._functions[name](**inputs, **config)
+
+
+class CompilePool:
+    def __init__(self, impls: Sequence[Impl], arch: str) -> None:
+        self._compiler = _Compiler(impls, arch)
+        self._workers: list[Worker] = []
+
+    def compile(self, launches: Sequence[Launch], timeout: float, deadline: float = float("inf")) -> None:
+        """`deadline` is on the clock of `time.monotonic`."""
+        size = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(launches) // _FEWEST_LAUNCHES_A_WORKER)
+        if size < 2:
+            return
+        self._workers += [Worker(self._compiler, reuse=False) for _ in range(size - len(self._workers))]
+        waiting: queue.SimpleQueue[Launch] = queue.SimpleQueue()
+        for launch in launches:
+            waiting.put(launch)
+
+        def drain(worker: Worker) -> None:
+            with contextlib.suppress(queue.Empty):
+                while time.monotonic() < deadline:
+                    with contextlib.suppress(WorkerLost):
+                        worker.call("compile", *waiting.get_nowait(), timeout=timeout)
+
+        with ThreadPoolExecutor(size) as threads:
+            try:
+                list(threads.map(drain, self._workers[:size]))
+            finally:
+                deadline = 0  # after an interrupt, the threads stop at their next launch
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.discard()

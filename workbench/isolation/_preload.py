@@ -1,0 +1,12 @@
+"""Imported once by the process that workers are forked from. Nothing here may start CUDA."""
+
+import os
+
+# A pool of Inductor's compilers would compete with host timings for the CPU.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+import triton.runtime.cache
+
+import workbench  # noqa: F401
+
+triton.runtime.cache.triton_key()  # hashes all of Triton, which takes a second

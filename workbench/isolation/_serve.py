@@ -1,0 +1,93 @@
+"""The worker's side: hold one object, and call its methods on request."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from serving_kernels import runtime
+
+from ._pickling import dumps
+
+
+def serve(connection: Connection, environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    host = _Host()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            connection.send_bytes(_answer(host, connection.recv_bytes()))
+    os._exit(0)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._started = time.time()
+        self._held: Any = None
+
+    def is_current(self) -> bool:
+        """Whether the modules loaded here are still the ones on disk."""
+        for module in list(sys.modules.values()):
+            path = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+            with contextlib.suppress(OSError, TypeError):
+                if path and os.stat(path).st_mtime > self._started:
+                    return False
+        return True
+
+    def hold(self, pickled: bytes) -> None:
+        runtime.reload_tables()
+        self._held = pickle.loads(pickled)
+
+    def release(self) -> None:
+        self._held = None
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        return getattr(self._held, method)(*args)
+
+
+def _answer(host: _Host, request: bytes) -> bytes:
+    try:
+        method, *args = pickle.loads(request)
+        reply: tuple[str, Any] = "returned", getattr(host, method)(*args)
+    except Exception as error:
+        reply = "raised", _portable(error)
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:  # an illegal access spoils the CUDA context for good
+            reply = "spoiled", str(error).partition("\n")[0]
+    return dumps(reply)
+
+
+def _portable(error: Exception) -> Exception:
+    trace = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    if not getattr(error, "_explains_itself", False):
+        error.add_note(f"In the worker process:\n{trace}")
+    return error

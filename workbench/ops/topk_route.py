@@ -1,0 +1,170 @@
+"""`topk_route`: its cases, config space and peers."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import serving_kernels as sk
+import workbench as wb
+from serving_kernels.moe import route
+from serving_kernels.moe.postprocess.reference import topk_postprocess
+from serving_kernels.moe.route import reference, triton_impl
+from serving_kernels.moe.route._rule import Rule
+
+from .._op import compiled_afresh
+from ._moe import is_map_and_mask, map_and_mask, model_named, post_process
+from ._near_ties import compare_routings
+
+Tensor = torch.Tensor
+_SIZES = [1, 64, 512, 4096, 16384]
+
+
+def inputs(
+    tokens: int,
+    model: str = "deepseek-v3",
+    post: str = "none",
+    dtype: torch.dtype = torch.float32,
+    values: str = "normal",
+) -> dict[str, Any]:
+    experts, biased, rule = model_named(model)
+    logits, bias = torch.randn(tokens, experts), 0.1 * torch.randn(experts)
+    if values == "tied":
+        logits, bias = logits.round(), torch.zeros(experts)
+    elif values == "non-finite":
+        logits[0::4], logits[1::4], logits[2::4, 1], logits[3::4, ::3] = (
+            math.nan,
+            -math.inf,
+            math.inf,
+            math.nan,
+        )
+    elif values == "negative bias":
+        bias -= 3
+    elif values != "normal":
+        raise ValueError(
+            f"values is {values!r} but must be 'normal', 'tied', 'non-finite' or 'negative bias'"
+        )
+    return {
+        "logits": logits.to(dtype),
+        "bias": bias if biased else None,
+        "rule": rule,
+        "post": post_process(post, tokens, experts),
+    }
+
+
+def eager(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> sk.Routing:
+    """As a model's own code does it: `torch.topk`, and no care for ties or NaN."""
+    z = logits.float()
+    scores = (
+        z.softmax(-1)
+        if rule.scoring == "softmax"
+        else z.sigmoid()
+        if rule.scoring == "sigmoid"
+        else F.softplus(z).sqrt()
+    )
+    keys = scores if bias is None else scores + bias
+    if rule.groups > 1:
+        members = keys.unflatten(1, (rule.groups, -1))
+        best = members.topk(1 if bias is None else 2).values.sum(2).topk(rule.top_groups).indices
+        dropped = torch.ones_like(members[:, :, 0], dtype=torch.bool).scatter(1, best, False)
+        keys = members.masked_fill(dropped[:, :, None], -math.inf).flatten(1)
+    ids = keys.topk(rule.top_k).indices
+    weights = scores.gather(1, ids)
+    if rule.renormalize:
+        weights = weights / weights.sum(1, keepdim=True)
+    return _finish(weights * rule.scale if rule.scale != 1 else weights, ids.int(), post, map_and_mask)
+
+
+def _finish(
+    weights: Tensor, ids: Tensor, post: sk.PostProcess, tail: Callable[..., tuple[Tensor, Tensor]]
+) -> sk.Routing:
+    if is_map_and_mask(post):
+        return sk.Routing(*tail(weights, ids, post.to_physical, post.live_tokens), ids)
+    return sk.Routing(weights, ids, ids) if post.to_physical is None else topk_postprocess(weights, ids, post)
+
+
+def nbytes(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> int:
+    """The logits and bias in, and a weight and an id out for each slot."""
+    return (
+        logits.nbytes
+        + (0 if bias is None else bias.nbytes)
+        + len(logits) * (rule.top_k + post.shared_experts) * 8
+    )
+
+
+topk_route = wb.op(
+    inputs=inputs,
+    writes=["post.load"],
+    cases=wb.grid(model=["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"], tokens=_SIZES)
+    + wb.grid(post="map+mask", tokens=_SIZES),
+    checks=[
+        {"tokens": 0},
+        *wb.grid(tokens=5, model=["deepseek-v3", "qwen3"], values=["tied", "non-finite"]),
+        {"tokens": 3, "values": "negative bias"},
+        {"tokens": 5, "model": "mixtral", "post": "all", "dtype": torch.bfloat16},
+        {"tokens": 3, "model": "deepseek-v2", "dtype": torch.float16},
+    ],
+    compare=compare_routings,
+    nbytes=nbytes,
+    eager=eager,
+    cache="warm",  # the gate's matrix product has just written the logits
+    table_case=route._case,
+)(reference.topk_route)
+
+
+@topk_route.impl
+def auto(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> sk.Routing:
+    return sk.topk_route(logits, bias=bias, post=post, **rule._asdict())
+
+
+topk_route.impl(
+    triton_impl.topk_route,
+    name="triton",
+    ROWS=[1, 2, 4, 8],
+    num_warps=[1, 2, 4],
+    PDL=[True, False],
+    where=lambda ROWS, num_warps: num_warps <= ROWS <= 4 * num_warps,
+)
+
+
+@functools.cache
+def _compiled_tail(shape: torch.Size) -> Callable[..., tuple[Tensor, Tensor]]:
+    return compiled_afresh(map_and_mask)
+
+
+@topk_route.peer(requires="sgl_kernel")
+def sgl_kernel(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> sk.Routing:
+    import sgl_kernel
+
+    tokens, experts = logits.shape
+    if rule.scoring == "softmax" and rule.groups == 1 and rule.scale == 1:
+        weights = logits.new_empty((tokens, rule.top_k), dtype=torch.float32)
+        ids = logits.new_empty((tokens, rule.top_k), dtype=torch.int32)
+        sgl_kernel.topk_softmax(weights, ids, logits, rule.renormalize)
+    elif rule.scoring == "sigmoid" and rule.groups > 1 and hasattr(sgl_kernel, "moe_fused_gate"):
+        weights, ids = sgl_kernel.moe_fused_gate(
+            logits, bias, rule.groups, rule.top_groups, rule.top_k, 0, rule.scale, True
+        )
+    elif rule.scoring == "sigmoid" and experts == 384 and hasattr(sgl_kernel, "kimi_k2_moe_fused_gate"):
+        weights, ids = sgl_kernel.kimi_k2_moe_fused_gate(
+            logits, bias, rule.top_k, rule.renormalize, rule.scale, True
+        )
+    else:
+        raise wb.Unsupported("it has no kernel for this model")
+    return _finish(weights, ids, post, _compiled_tail(ids.shape))
+
+
+@topk_route.peer(name="sglang triton", requires="sglang.kernels.ops.moe.moe_fused_gate")
+def sglang_triton(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> sk.Routing:
+    from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
+
+    if bias is None and rule.groups > 1:
+        raise wb.Unsupported("it ranks groups by their top two, which needs a bias")
+    weights, ids = moe_fused_gate(
+        logits, bias, rule.top_k, rule.scoring, renormalize=rule.renormalize, routed_scaling_factor=rule.scale,
+        apply_routed_scaling_factor_on_output=True, num_expert_group=rule.groups, topk_group=rule.top_groups,
+    )  # fmt: skip
+    return _finish(weights, ids, post, _compiled_tail(ids.shape))

@@ -1,0 +1,26 @@
+"""Kernels that do nothing, only read, or only write."""
+
+import triton
+import triton.language as tl
+
+from serving_kernels.runtime._triton_kernels import await_previous_kernel
+
+
+@triton.jit
+def nothing(x, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_previous_kernel(PDL)
+
+
+@triton.jit
+def read(x, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_previous_kernel(PDL)
+    pointers = x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(pointers)
+    tl.store(pointers, -values, values < 0)  # never true, but the compiler must keep the load
+
+
+@triton.jit
+def write(x, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_previous_kernel(PDL)
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + offsets, offsets.to(tl.float32))

@@ -1,0 +1,52 @@
+"""The least time that any kernel could take on this GPU, measured as the kernels are."""
+
+import functools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ._rig import Rig, interleaved
+
+
+@dataclass(frozen=True)
+class Floors:
+    """An empty kernel, the rates of reading and writing memory, and the rate of reading what L2 holds."""
+
+    launch_us: float
+    read_gbps: float
+    write_gbps: float
+    cached_gbps: float
+
+    def gbps(self, cache: str) -> float:
+        return max(self.read_gbps, self.write_gbps, self.cached_gbps if cache == "warm" else 0)
+
+    def us(self, nbytes: float, cache: str) -> float:
+        return max(self.launch_us, nbytes / self.gbps(cache) / 1000)
+
+
+@functools.cache
+def measure_floors() -> Floors:
+    from . import _floor_kernels as kernels
+
+    large = 2**30
+    cached = torch.cuda.get_device_properties().L2_cache_size * 3 // 8 // 2**16 * 2**16
+    return Floors(
+        launch_us=round(_fastest(kernels.nothing, 4096, "warm", [1024]), 3),
+        read_gbps=round(large / _fastest(kernels.read, large, "cold") / 1000),
+        write_gbps=round(large / _fastest(kernels.write, large, "cold") / 1000),
+        cached_gbps=round(cached / _fastest(kernels.read, cached, "warm") / 1000),
+    )
+
+
+def _fastest(kernel: Any, nbytes: int, cache: str, blocks: Sequence[int] = (1024, 4096)) -> float:
+    from serving_kernels.runtime._triton_kernels import launch_options
+
+    def launch(x: torch.Tensor, block: int) -> None:
+        kernel[(x.numel() // block,)](x, block, **launch_options(True, x.device))
+
+    rig = Rig(lambda _: {"x": torch.rand(nbytes // 4, dtype=torch.float32, device="cuda")}, cache)
+    samplers = [rig.sampler(functools.partial(launch, block=block)) for block in blocks]
+    return min(map(statistics.median, interleaved(samplers, rounds=7)))

@@ -1,0 +1,158 @@
+"""Recheck tuned tables against the code, the compilers and the card of today."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from serving_kernels import runtime
+from serving_kernels.runtime._table_format import Entry, read_table
+from serving_kernels.runtime._tables import shipped
+
+from .._cases import Case, distinct, label, narrowed, plain
+from .._fingerprint import source_of
+from .._machine import Machine, this_machine
+from .._op import Impl, Op
+from .._progress import Progress
+from .._shown import Shown
+from ..checking._check import check
+from ._result import Sweep, SweepFailed
+from ._sweep import default_store, make_plan, sweep
+from ._sweep_timer import CustomTimer
+
+# A table allows itself 2%, and two runs differ by about as much again.
+_BEATEN = 1.05
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is "wrong", "stale" or "beaten". `entry` names the file and the entry."""
+
+    kind: str
+    entry: str
+    detail: str
+
+
+@dataclass(frozen=True, repr=False)
+class Audit(Shown):
+    """Without a GPU, `timed` is False: entries can be found wrong or stale, but not beaten."""
+
+    op: str
+    machine: Machine
+    tables: list[str]
+    entries: int
+    timed: bool
+    findings: list[Finding]
+
+    _view = "_audits"
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+
+@dataclass(frozen=True)
+class _Subject:
+    entry: Entry
+    impl: Impl
+    case: Case
+
+
+def audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | None = None) -> Audit:
+    machine = this_machine()
+    folders = [runtime.tables_dir() / op.name, *([shipped[op.name]] if op.name in shipped else [])]
+    paths = (
+        [table]
+        if table
+        else [p for p in (folder / f"{machine.arch}.json" for folder in folders) if p.is_file()]
+    )
+    timed = torch.cuda.is_available() or timer is not None
+    findings: list[Finding] = []
+    count = 0
+    for path in paths:
+        document, entries = read_table(path, op.name, machine.arch)
+        count += len(entries)
+        subjects = []
+        for entry, raw in zip(entries, document["entries"], strict=True):
+            try:
+                subjects.append(_subject(op, entry, raw))
+                _require_current(subjects[-1].impl, document, raw)
+            except (ValueError, KeyError) as error:
+                findings.append(Finding("stale", entry.origin, error.args[0]))
+        wrong = _wrong(op, subjects, progress)
+        findings += wrong
+        sound = [
+            subject
+            for subject in subjects
+            if subject.entry.origin not in {finding.entry for finding in wrong}
+        ]
+        if timed and sound:
+            findings += _beaten(op, sound, timer, progress)
+    return Audit(op.name, machine, list(map(str, paths)), count, timed, findings)
+
+
+def _subject(op: Op, entry: Entry, raw: dict[str, Any]) -> _Subject:
+    impl = op[entry.backend]
+    if unknown := entry.config.keys() - impl.space.keys():
+        raise ValueError(f"{impl.name} has no {min(unknown)} to tune")
+    swept = raw.get("swept", None if op.table_case else entry.case)
+    if not isinstance(swept, dict):
+        raise ValueError("it does not say which case it was swept on")
+    return _Subject(entry, impl, narrowed(op.cases, op.checks, swept)[0])
+
+
+def _require_current(impl: Impl, document: dict[str, Any], raw: dict[str, Any]) -> None:
+    try:
+        source = document["runs"][raw["run"]]["sources"][impl.name]
+    except (KeyError, TypeError):
+        raise ValueError("it does not say which source it was swept on") from None
+    if source != source_of(impl):
+        raise ValueError(f"the source of {impl.name} has changed since it was swept")
+
+
+def _wrong(op: Op, subjects: list[_Subject], progress: Progress) -> list[Finding]:
+    by_config: dict[tuple[str, str], list[_Subject]] = {}
+    for subject in subjects:
+        by_config.setdefault((subject.impl.name, label(subject.entry.config)), []).append(subject)
+    findings = []
+    for group in by_config.values():
+        cases = distinct([*(subject.case for subject in group), *op.checks])
+        try:
+            check(
+                [group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress
+            )
+        except Exception as error:
+            findings += [Finding("wrong", subject.entry.origin, str(error)) for subject in group]
+    return findings
+
+
+def _beaten(op: Op, subjects: list[_Subject], timer: CustomTimer | None, progress: Progress) -> list[Finding]:
+    impls = list(dict.fromkeys(subject.impl for subject in subjects))
+    incumbents = {(s.impl.name, label(s.case)): dict(s.entry.config) for s in subjects}
+    plan = make_plan(impls, cache=op.cache, timer=timer, incumbents=incumbents)
+    cases = distinct(subject.case for subject in subjects)
+    try:
+        result = sweep(
+            plan, cases, default_store(op.name), fresh=False, budget=None, on_ray=False, progress=progress
+        )
+    except SweepFailed as failure:
+        result = failure.sweep
+    return [finding for subject in subjects if (finding := _compare(subject, subjects, result))]
+
+
+def _compare(subject: _Subject, subjects: list[_Subject], result: Sweep) -> Finding | None:
+    trials = [trial for trial in result.trials if trial.case == plain(subject.case)]
+    own = next((trial for trial in trials if trial.is_incumbent and trial.impl == subject.impl.name), None)
+    if own is None:
+        return None  # too large for the interpreter
+    if own.us is None:
+        return Finding("wrong", subject.entry.origin, f"{own.cause}: {own.reason}")
+    # The entry that `auto` takes must also hold against the other back ends.
+    is_auto = subject.entry.us == min(other.entry.us for other in subjects if other.case == subject.case)
+    rivals = [trial for trial in trials if trial.is_winner and (is_auto or trial.impl == own.impl)]
+    best = min(rivals, key=lambda trial: trial.us or 0)
+    if best.us and own.us > _BEATEN * best.us:
+        detail = f"{own.us:.2f} us, where {best.impl}({label(best.config)}) takes {best.us:.2f} us"
+        return Finding("beaten", subject.entry.origin, detail)
+    return None

@@ -1,0 +1,32 @@
+"""Why a config was rejected, as the fields of its record."""
+
+from ..checking import Mismatch
+from ..isolation import WorkerLost
+from ._store import Record
+
+_COMPILE_ERRORS = (
+    "CompileError",
+    "CompilationError",
+    "CompileTimeAssertionFailure",
+    "OutOfResources",
+    "PTXASError",
+)
+
+
+def rejection(error: Exception, timeout: float) -> Record:
+    """A `transient` one is not the config's doing, and a hang may end given more time: a rerun tries those again."""
+    extra: Record = {}
+    if isinstance(error, WorkerLost):
+        cause, reason = error.cause, error.detail
+        extra = {"timeout": timeout} if cause == "hang" else {"transient": "SIGKILL" in reason}
+    elif isinstance(error, Mismatch):
+        cause = "out of bounds" if error.out_of_bounds else "wrong"
+        reason = "; ".join(filter(None, [error.problem, error.pattern, error.variant]))
+    else:
+        kind, lines = type(error).__name__, [line for line in str(error).splitlines() if line.strip()]
+        # An error that could not be pickled arrives as a RuntimeError that starts with its name.
+        is_compile_error = kind in _COMPILE_ERRORS or str(error).startswith(_COMPILE_ERRORS)
+        cause = "compile error" if is_compile_error else "error"
+        reason = f"{kind}: " + "\n".join(lines[-12:])
+        extra = {"transient": isinstance(error, (OSError, MemoryError)) or "out of memory" in reason}
+    return {"status": "rejected", "cause": cause, "reason": reason, **extra}

@@ -1,0 +1,109 @@
+"""What a sweep found."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._cases import label
+from .._machine import Machine
+from .._shown import Shown
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config on one case.
+
+    `status` is "confirmed" (timed again among the finalists), "timed", "dropped" (a clear loser),
+    "rejected" (see `cause` and `reason`) or "not tried" (the budget ran out). Without a GPU, a config
+    that is not rejected is "passed" (in the interpreter, and it compiles) or only "compiled".
+    """
+
+    impl: str
+    case: dict[str, Any]
+    config: dict[str, Any]
+    status: str
+    us: float | None = None
+    cause: str = ""
+    reason: str = ""
+    is_incumbent: bool = False
+    is_winner: bool = False  # of its implementation, on its case
+    in_table: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep(Shown):
+    """`timer` and `cache` say how the times were taken. `recorded` is an earlier sweep on a GPU, for a run without one."""
+
+    op: str
+    machine: Machine
+    timer: str
+    cache: str
+    sources: dict[str, str]
+    trials: list[Trial]
+    table_cases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    reused: int = 0
+    seconds: float = 0.0
+    recorded: "Sweep | None" = None
+
+    _view = "_sweeps"
+
+    @property
+    def best(self) -> list[Trial]:
+        """The winner of each case; empty if nothing was timed."""
+        winners: dict[str, list[Trial]] = {}
+        for trial in self.trials:
+            if trial.is_winner:
+                winners.setdefault(label(trial.case), []).append(trial)
+        return [min(trials, key=lambda trial: trial.us or 0) for trials in winners.values()]
+
+    @property
+    def rejected(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status == "rejected"]
+
+    @property
+    def frame(self) -> "pd.DataFrame":
+        """A row for each trial, with a column for each parameter of the case and of the config."""
+        import pandas as pd
+
+        def row(trial: Trial) -> dict[str, Any]:
+            return (
+                trial.case
+                | trial.config
+                | {k: v for k, v in vars(trial).items() if k not in ("case", "config")}
+            )
+
+        return pd.DataFrame(map(row, self.trials))
+
+    def plot(self) -> Any:
+        """A plotly heat map of each config's time, relative to the best of its case."""
+        from ..views import _figures
+
+        return _figures.sweep(self)
+
+    def export(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the tuned table, keeping an existing one's entries for other cases, and return its path.
+
+        By default it goes where `backend="auto"` looks first. A `path` that does not end in .json is a
+        folder of tables, such as the one that `$SERVING_KERNELS_TABLES` names.
+        """
+        from ._tables import export
+
+        return export(self, path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Every trial, as JSON that `wb.load` reads."""
+        from .._saving import save
+
+        save([self], path)
+
+
+class SweepFailed(RuntimeError):
+    """Every config was rejected on some case. `sweep` holds the trials."""
+
+    def __init__(self, message: str, sweep: Sweep) -> None:
+        super().__init__(message)
+        self.sweep = sweep

@@ -1,0 +1,17 @@
+"""An audit's findings."""
+
+from ..tuning import Audit
+from ._page import Page, count
+
+
+def page(audit: Audit) -> Page:
+    if not audit.tables:
+        return Page(f"Audit of {audit.op}: no table for {audit.machine.arch}")
+    scope = f"on {audit.machine}" if audit.timed else "without a GPU, so not for speed"
+    return Page(
+        f"Audit of {audit.op}: {'passed' if audit.ok else count(len(audit.findings), 'finding')}",
+        [
+            f"Entries checked: {audit.entries}, {scope}.",
+            *(f"{finding.kind}: {finding.entry}: {finding.detail}" for finding in audit.findings),
+        ],
+    )

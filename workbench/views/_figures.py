@@ -1,0 +1,159 @@
+"""Plotly figures of benchmarks, sweeps and mismatches."""
+
+import math
+from html import escape
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from .._cases import label
+from ..checking import Mismatch
+from ..timing import Bench
+from ..timing._result import Entrant
+from ..tuning import Sweep
+from ._page import split_parameters
+from ._timings import NONE_RECORDED, provenance
+
+_OWN = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288")
+_PEERS = ("#999999", "#555555", "#E69F00", "#8C564B", "#882255", "#999933")
+_MOST_CONFIGS_SHOWN = 40
+
+
+def _styled(figure: go.Figure, title: str, subtitle: str, height: int) -> go.Figure:
+    heading = {"text": escape(title), "subtitle": {"text": escape(subtitle), "font": {"size": 11}}}
+    return figure.update_layout(template="simple_white", title=heading, height=height, margin={"t": 100})
+
+
+def _empty(title: str, reason: str) -> go.Figure:
+    return _styled(go.Figure(), title, reason, 140).update_xaxes(visible=False).update_yaxes(visible=False)
+
+
+def _colour(entrant: Entrant) -> str:
+    palette = _PEERS if entrant.is_peer else _OWN
+    return palette[entrant.colour % len(palette)]
+
+
+def _size_parameter(cases: list[dict[str, Any]], varying: list[str]) -> str | None:
+    sizes = [
+        name for name in varying if all(type(case.get(name)) is int and case[name] > 0 for case in cases)
+    ]
+    return max(sizes, key=lambda name: len({case[name] for case in cases}), default=None)
+
+
+def bench(result: Bench, roofline: bool) -> go.Figure:
+    if not result.timings:
+        return _empty(result.op, "Nothing could be timed." if result.machine.card else NONE_RECORDED)
+    cases = [timing.case for timing in result.timings]
+    varying, fixed = split_parameters(cases)
+    size = _size_parameter(cases, varying)
+    panels: dict[str, list[dict[str, Any]]] = {}
+    for row in result._rows:
+        panels.setdefault(label({n: row["parameters"].get(n) for n in varying if n != size}), []).append(row)
+    columns = min(len(panels), 2 if len(panels) in (2, 4) else 3)
+    lines = math.ceil(len(panels) / columns)
+    figure = make_subplots(
+        lines, columns, subplot_titles=list(map(escape, panels)), vertical_spacing=0.3 / lines
+    )
+    figure.update_annotations(font_size=12)
+    in_legend: set[str] = set()
+    for position, rows in enumerate(panels.values()):
+        place = {"row": position // columns + 1, "col": position % columns + 1}
+        for trace in _lines(result, rows, size, roofline) if size or roofline else _bars(result, rows):
+            figure.add_trace(
+                trace.update(legendgroup=trace.name, showlegend=trace.name not in in_legend), **place
+            )
+            in_legend.add(trace.name)
+        if size and not roofline:
+            figure.update_xaxes(
+                tickvals=sorted({row["parameters"][size] for row in rows}), tickformat="d", **place
+            )
+    if size or roofline:
+        figure.update_xaxes(
+            type="log", title_text="bytes moved" if roofline else escape(size or ""), title_standoff=4
+        )
+        figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete", showgrid=True)
+    figure.update_yaxes(title_text="GB/s" if roofline else "microseconds a call", col=1)
+    title = f"{result.op}, {result.cache}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
+    return _styled(figure, title, provenance(result), 140 + 300 * lines)
+
+
+def _lines(result: Bench, rows: list[dict[str, Any]], size: str | None, roofline: bool) -> list[go.Scatter]:
+    def points(of: list[dict[str, Any]], time: str) -> dict[str, Any]:
+        pairs = sorted(
+            (row["nbytes"], row["nbytes"] / row[time] / 1000)
+            if roofline
+            else (row["parameters"][size], row[time])
+            for row in of
+        )
+        return {"x": [x for x, _ in pairs], "y": [round(y, 3) for _, y in pairs]}
+
+    traces = [
+        go.Scatter(
+            name=escape(entrant.name), mode="lines+markers", **points(own, "us"),
+            line={"color": _colour(entrant), "dash": "dot" if entrant.is_peer else "solid"},
+        )
+        for entrant in result.entrants
+        if (own := [row for row in rows if row["impl"] == entrant.name])
+    ]  # fmt: skip
+    floor = points(list({row["case"]: row for row in rows}.values()), "floor_us")
+    style = {"color": "black", "dash": "dash", "width": 1}
+    return [*traces, go.Scatter(name="roof" if roofline else "floor", mode="lines", line=style, **floor)]
+
+
+def _bars(result: Bench, rows: list[dict[str, Any]]) -> list[Any]:
+    colours = {entrant.name: _colour(entrant) for entrant in result.entrants}
+    names = [escape(row["impl"]) for row in rows]
+    bars = [
+        go.Bar(name=n, x=[n], y=[row["us"]], marker_color=colours[row["impl"]])
+        for n, row in zip(names, rows, strict=True)
+    ]
+    style = {"color": "black", "dash": "dash", "width": 1}
+    return [
+        *bars,
+        go.Scatter(name="floor", x=names, y=[row["floor_us"] for row in rows], mode="lines", line=style),
+    ]
+
+
+def sweep(result: Sweep) -> go.Figure:
+    shown = result if result.best else result.recorded
+    if shown is None:
+        return _empty(result.op, NONE_RECORDED)
+    varying, _ = split_parameters(trial.case for trial in shown.trials)
+    fastest = {
+        label(best.case): min(t.us for t in shown.trials if t.us and t.case == best.case)
+        for best in shown.best
+    }
+    slowdowns: dict[str, dict[str, float]] = {}
+    for trial in shown.trials:
+        if trial.us and label(trial.case) in fastest:
+            name = (f"{trial.impl}: " if len(shown.sources) > 1 else "") + label(trial.config)
+            slowdowns.setdefault(name, {})[label(trial.case)] = round(
+                trial.us / fastest[label(trial.case)], 2
+            )
+    names = sorted(slowdowns, key=lambda name: max(slowdowns[name].values()))[:_MOST_CONFIGS_SHOWN]
+    heat = go.Heatmap(
+        x=[escape(label({name: best.case[name] for name in varying}) or "all") for best in shown.best],
+        y=list(map(escape, names)),
+        z=[[slowdowns[name].get(case) for case in fastest] for name in names],
+        texttemplate="%{z:.2f}", colorscale="YlOrRd", zmin=1, zmax=2, xgap=1, ygap=1, colorbar_title="time / best",
+    )  # fmt: skip
+    title = f"{shown.op}: the {len(names)} steadiest of {len(slowdowns)} timed configs"
+    subtitle = f"{'Measured' if shown is result else 'Recorded'} on {shown.machine}"
+    figure = go.Figure(heat).update_yaxes(autorange="reversed", dtick=1).update_xaxes(type="category")
+    return _styled(figure, title, subtitle, 220 + 20 * len(names))
+
+
+def error_map(mismatch: Mismatch) -> go.Figure:
+    if not mismatch.error_map:
+        return _empty("No map", "The fault is not in an output's elements.")
+    (rows, columns), patches = mismatch.shape, mismatch.error_map
+    high, wide = rows / len(patches), columns / len(patches[0])
+    heat = go.Heatmap(
+        z=patches, x0=wide / 2 - 0.5, dx=wide, y0=high / 2 - 0.5, dy=high, zmin=0, zmax=1, xgap=1, ygap=1,
+        colorscale=[[0, "#E8EEF2"], [1e-9, "#F6C6A8"], [1, "#D55E00"]], colorbar_title="share wrong",
+    )  # fmt: skip
+    figure = (
+        go.Figure(heat).update_xaxes(title_text="column").update_yaxes(title_text="row", autorange="reversed")
+    )
+    return _styled(figure, f"Errors in {mismatch.output}", mismatch.pattern or "", 320)

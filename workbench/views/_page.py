@@ -1,0 +1,81 @@
+"""A headline, tables and notes, as plain text or as HTML. All text is escaped here."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+from .._cases import label
+
+Table = list[dict[str, str]]
+
+_CELL = "padding:2px 8px;white-space:pre-wrap;text-align:"
+
+
+@dataclass
+class Page:
+    """nbval compares only the headline, so it holds a verdict and never a time."""
+
+    headline: str
+    blocks: list[str | Table] = field(default_factory=list)
+
+    def text(self) -> str:
+        return "\n".join(
+            [self.headline, *(b if isinstance(b, str) else _text_table(b) for b in self.blocks if b)]
+        )
+
+    def html(self) -> str:
+        blocks = [
+            f'<div style="white-space:pre-wrap">{escape(block)}</div>'
+            if isinstance(block, str)
+            else _html_table(block)
+            for block in self.blocks
+            if block
+        ]
+        return f"<div><b>{escape(self.headline)}</b>{''.join(blocks)}</div>"
+
+
+def _is_numeric(rows: Table, column: str) -> bool:
+    return all(
+        not row[column] or row[column].replace(".", "").replace(",", "").rstrip("x").isdigit() for row in rows
+    )
+
+
+def _text_table(rows: Table) -> str:
+    widths = {column: max(len(column), *(len(row[column]) for row in rows)) for column in rows[0]}
+    pad = {column: str.rjust if _is_numeric(rows, column) else str.ljust for column in widths}
+    lines = [{column: column for column in widths}, *rows]
+    return "\n".join(
+        "  " + "  ".join(pad[c](line[c], width) for c, width in widths.items()).rstrip() for line in lines
+    )
+
+
+def _html_table(rows: Table) -> str:
+    styles = {column: _CELL + ("right" if _is_numeric(rows, column) else "left") for column in rows[0]}
+
+    def line(tag: str, cells: Mapping[str, str]) -> str:
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="{styles[c]}">{escape(cells[c])}</{tag}>' for c in styles)
+            + "</tr>"
+        )
+
+    body = "".join(line("td", row) for row in rows)
+    head = line("th", {column: column for column in styles})
+    return f'<table style="margin:6px 0;table-layout:auto"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def split_parameters(cases: Iterable[Mapping[str, Any]]) -> tuple[list[str], str]:
+    """The names of the parameters that vary, and a label for those that do not."""
+    listed = list(cases)
+    names = dict.fromkeys(name for case in listed for name in case)
+    varying = [name for name in names if any(case.get(name) != listed[0].get(name) for case in listed)]
+    return varying, label({name: listed[0][name] for name in names if name not in varying})
+
+
+def microseconds(us: float) -> str:
+    return f"{us:.2f}" if us < 100 else f"{us:,.0f}" if us >= 1000 else f"{us:.1f}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,69 @@
+"""A benchmark as a table."""
+
+from typing import Any
+
+from ..timing import Bench
+from ._page import Page, count, microseconds, split_parameters
+
+NONE_RECORDED = "There is no GPU here, and no recorded result for this source and these cases."
+
+
+def provenance(bench: Bench) -> str:
+    return f"{'Recorded' if bench.recorded else 'Measured'} on {bench.machine}"
+
+
+def page(bench: Bench) -> Page:
+    headline = f"Timings of {bench.op}"
+    if not bench.timings or bench.floors is None:
+        return Page(headline, [*bench.left_out] if bench.machine.card else [NONE_RECORDED])
+    rows, floors = bench._rows, bench.floors
+    varying, fixed = split_parameters(timing.case for timing in bench.timings)
+    table = [
+        _line(row, varying, bench.cache, is_first=i == 0 or rows[i - 1]["case"] != row["case"])
+        for i, row in enumerate(rows)
+    ]
+    versions = ", ".join(f"{e.name} {e.source}" for e in bench.entrants if e.is_peer and e.source)
+    baseline = (
+        "the fastest peer" if any(entrant.is_peer for entrant in bench.entrants) else bench.entrants[0].name
+    )
+    return Page(
+        headline,
+        [
+            f"{provenance(bench)}." + (f" Peers: {versions}." if versions else ""),
+            f"Microseconds a call in a CUDA graph. GB/s, floor and ratio are {bench.cache}; ratios are to {baseline}.",
+            fixed,
+            table,
+            f"Floor: an empty kernel takes {floors.launch_us:.2f} us; memory reads {floors.read_gbps:,.0f} GB/s and "
+            f"writes {floors.write_gbps:,.0f}; L2 reads {floors.cached_gbps:,.0f}.",
+            *(_summary(name, mean, rows) for name, mean in bench.speedups.items()),
+            *(
+                f"{row['impl']} is timed, but wrong at {row['case']}: {row['fault']}"
+                for row in rows
+                if row["fault"]
+            ),
+            *(f"Left out: {reason}" for reason in bench.left_out),
+        ],
+    )
+
+
+def _line(row: dict[str, Any], varying: list[str], cache: str, is_first: bool) -> dict[str, str]:
+    is_baseline = row["verdict"] == "baseline"
+    return {name: str(row["parameters"].get(name, "")) if is_first else "" for name in varying} | {
+        "implementation": row["impl"],
+        "cold us": microseconds(row["cold_us"]),
+        "warm us": microseconds(row["warm_us"]),
+        "host us": f"{row['host_us']:.0f}",
+        "launches": str(row["launches"]),
+        "GB/s": f"{row['gbps']:,.0f}",
+        "floor us": microseconds(row["floor_us"]) if is_first else "",
+        "ratio": f"{row['ratio']:.2f}x",
+        "95% interval": "" if is_baseline else f"{row['low']:.2f} to {row['high']:.2f}",
+        "verdict": row["verdict"] + (", at floor" if row["at_floor"] else ""),
+    }
+
+
+def _summary(name: str, mean: float, rows: list[dict[str, Any]]) -> str:
+    own = [row for row in rows if row["impl"] == name]
+    ratios, at_floor = [row["ratio"] for row in own], sum(row["at_floor"] for row in own)
+    text = f"{name}: geometric mean {mean:.2f}x over {count(len(own), 'case')}, from {min(ratios):.2f}x to {max(ratios):.2f}x."
+    return text + (f" Within 10% of the floor in {at_floor}: tuning those is pointless." if at_floor else "")
