@@ -67,9 +67,7 @@ def narrowed(cases: list[Case], spare: list[Case], wanted: Mapping[str, Any]) ->
     known = dict.fromkeys(name for case in cases for name in case)
     for name in wanted:
         if name not in known:
-            raise ValueError(
-                f"{name} is not a parameter of the cases, which have: {', '.join(known) or 'none'}"
-            )
+            raise ValueError(f"{name} is not a parameter of the cases, which have: {', '.join(known) or 'none'}")
     chosen: list[Case] = []
     for values in grid(**wanted):
         matches = [case for case in [*cases, *spare] if _has(case, values)]

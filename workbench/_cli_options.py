@@ -12,9 +12,7 @@ from ._op import Impl, Op
 from .ops import Builtins
 
 OpNames = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all of them.")]
-ImplNames = Annotated[
-    list[str] | None, typer.Option("--impl", "-i", help="Only this implementation or peer.")
-]
+ImplNames = Annotated[list[str] | None, typer.Option("--impl", "-i", help="Only this implementation or peer.")]
 Cases = Annotated[
     list[str] | None, typer.Option("--case", "-c", metavar="NAME=VALUE[,VALUE]", help="Narrow the cases.")
 ]
@@ -79,9 +77,7 @@ def selections(
             if unknown := wanted.keys() - parameters:
                 raise ValueError(f"{op.name} has no {min(unknown)}; it has: {', '.join(sorted(parameters))}")
             if unknown := set(impls or []) - op.impls.keys():
-                raise ValueError(
-                    f"{op.name} has no implementation {min(unknown)!r}; it has: {', '.join(op.impls)}"
-                )
+                raise ValueError(f"{op.name} has no implementation {min(unknown)!r}; it has: {', '.join(op.impls)}")
             targets: list[Op | Impl] = [op[name] for name in impls] if impls else [op]
             chosen.append((op, targets, wanted))
     if not chosen:

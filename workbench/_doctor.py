@@ -110,11 +110,7 @@ def abilities() -> Iterator[Ability]:
         required=True,
     )
     has_driver = shutil.which("nvidia-smi") is not None
-    remedy = (
-        "install a CUDA build of torch that suits the driver"
-        if has_driver
-        else "use a machine with an NVIDIA GPU"
-    )
+    remedy = "install a CUDA build of torch that suits the driver" if has_driver else "use a machine with an NVIDIA GPU"
     yield _attempt("run and time on a GPU", _gpu, f"{remedy}; until then timings are recorded ones")
     yield _attempt("tuned tables", _tables, "workbench sweep --export")
     yield _attempt("kernel cache", _cache, "set SERVING_KERNELS_CACHE to a folder that can be written")

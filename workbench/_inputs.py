@@ -1,6 +1,7 @@
 """Build a case's arguments: seeded, on the workbench's device, and with nothing left uninitialised."""
 
 import contextlib
+import copy
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._cases import Case
 from ._op import Inputs, Op
-from ._tensors import tensors_in
+from ._tensors import map_distinct, tensors_in
 
 _UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint}
@@ -22,11 +23,7 @@ class TooLarge(Exception):
 
 
 def device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def poison_for(dtype: torch.dtype, second: bool = False) -> float | int:
@@ -77,15 +74,15 @@ def make_inputs(op: Op, case: Case, seed: int = 0, most_elements: int | None = N
     with _seeded(seed, on), on, PoisonedAllocations(most_elements=most_elements):
         inputs = op.inputs(**case)
     if not isinstance(inputs, dict):
-        raise TypeError(
-            f"the inputs function of {op.name} returned {type(inputs).__name__} but must return a dict"
-        )
+        raise TypeError(f"the inputs function of {op.name} returned {type(inputs).__name__} but must return a dict")
     for name in op.writes:
         if name.partition(".")[0].partition("[")[0] not in inputs:
             raise ValueError(f"{op.name} writes {name!r}, but its inputs are: {', '.join(inputs)}")
     if most_elements is not None and any(t.numel() > most_elements for t in tensors_in(inputs).values()):
         raise TooLarge
-    return inputs
+    # `inputs` may return tensors that the notebook holds. A deep copy keeps their strides and aliasing.
+    storages: dict[int, Any] = {}
+    return map_distinct(lambda _, tensor: copy.deepcopy(tensor.detach(), storages), inputs)
 
 
 def small_cases(op: Op, cases: list[Case]) -> list[Case]:

@@ -57,12 +57,8 @@ class Impl:
             if self.requires:
                 importlib.import_module(self.requires)
         except Exception as error:  # a package built for another torch or GPU fails in many ways
-            absent = isinstance(error, ModuleNotFoundError) and f"{self.requires}.".startswith(
-                f"{error.name}."
-            )
-            return (
-                f"{error.name} is not installed" if absent else f"{self.requires} fails to import: {error!r}"
-            )
+            absent = isinstance(error, ModuleNotFoundError) and f"{self.requires}.".startswith(f"{error.name}.")
+            return f"{error.name} is not installed" if absent else f"{self.requires} fails to import: {error!r}"
         return None
 
     def _launcher(self) -> Function:
@@ -149,9 +145,7 @@ class Op:
 
         return add if function is None else add(function)
 
-    def peer(
-        self, function: Function | None = None, /, *, name: str | None = None, requires: str | None = None
-    ) -> Any:
+    def peer(self, function: Function | None = None, /, *, name: str | None = None, requires: str | None = None) -> Any:
         """Decorate a rival to measure against. It is left out, with the reason, if `requires` cannot be imported."""
 
         def add(function: Function) -> Impl:
@@ -215,9 +209,7 @@ def op(
     def declare(reference: Function) -> Op:
         op_name = name or reference.__name__
         if not re.fullmatch(r"\w[\w.-]*", op_name):
-            raise ValueError(
-                f"name is {op_name!r} but also names files: use letters, digits, '_', '.' and '-'"
-            )
+            raise ValueError(f"name is {op_name!r} but also names files: use letters, digits, '_', '.' and '-'")
         declared = Op(
             op_name,
             reference,
@@ -232,9 +224,7 @@ def op(
             repeatable,
         )
         for peer, is_compiled in (("torch eager", False), ("torch.compile", True)):
-            declared.impls[peer] = Impl(
-                declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled
-            )
+            declared.impls[peer] = Impl(declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled)
         return declared
 
     return declare
@@ -260,9 +250,7 @@ def resolve(targets: Sequence[Op | Impl]) -> list[Impl]:
     if not impls:
         raise TypeError("need an op or an implementation")
     if any(impl.op is not impls[0].op for impl in impls):
-        raise ValueError(
-            f"{impls} belong to different ops; if you ran an op's cell again, run theirs again too"
-        )
+        raise ValueError(f"{impls} belong to different ops; if you ran an op's cell again, run theirs again too")
     if len({impl.name for impl in impls}) < len(impls):
         raise ValueError(f"{impls} must have different names")
     return impls

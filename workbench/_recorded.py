@@ -32,9 +32,7 @@ def _recordings(kind: type, op: str) -> Iterator[Any]:
                 warnings.warn(f"skipping a recording: {error}", stacklevel=2)
                 continue
             yield from (
-                result
-                for result in results
-                if isinstance(result, kind) and result.op == op and result.machine.card
+                result for result in results if isinstance(result, kind) and result.op == op and result.machine.card
             )
 
 
@@ -45,9 +43,7 @@ def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Benc
     for bench in _recordings(Bench, op.name):
         sources = {entrant.name: entrant.source for entrant in bench.entrants if not entrant.is_peer}
         timings = [timing for timing in bench.timings if timing.impl in names and timing.case in wanted]
-        is_whole = names & own.keys() <= sources.keys() and all(
-            any(t.case == case for t in timings) for case in wanted
-        )
+        is_whole = names & own.keys() <= sources.keys() and all(any(t.case == case for t in timings) for case in wanted)
         # Those not asked for count too: one may be a wrapper that calls another.
         if is_whole and all(timed_source(own[name]) == sources[name] for name in sources.keys() & own.keys()):
             entrants = [entrant for entrant in bench.entrants if entrant.name in names]

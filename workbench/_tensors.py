@@ -51,17 +51,11 @@ def map_distinct(function: Callable[[str, torch.Tensor], torch.Tensor], value: A
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """Elements from a tensor's first to its last, the gaps between rows included."""
-    return (
-        0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    )
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def meta_tensor(
-    shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: torch.dtype
-) -> torch.Tensor:
-    return torch.empty(offset + span(shape, strides), dtype=dtype, device="meta").as_strided(
-        shape, strides, offset
-    )
+def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(offset + span(shape, strides), dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:

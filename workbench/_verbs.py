@@ -58,9 +58,7 @@ def check(
     saved = None if tensors is None else load_tensors(tensors)
     if saved:
         cases = cases[:1]
-        generated = [
-            name for name in tensors_in(Examiner(impls, saved).inputs(cases[0])) if name not in saved
-        ]
+        generated = [name for name in tensors_in(Examiner(impls, saved).inputs(cases[0])) if name not in saved]
         notes.append(f"Saved tensors: {', '.join(saved)}. Generated: {', '.join(generated) or 'none'}.")
     tool = "memcheck" if sanitize is True else sanitize
     if tool:
@@ -92,9 +90,7 @@ def bench(
     """
     impls = resolve(targets)
     op = impls[0].op
-    impls += [
-        impl for impl in op if peers and impl.is_peer and impl.name not in {named.name for named in impls}
-    ]
+    impls += [impl for impl in op if peers and impl.is_peer and impl.name not in {named.name for named in impls}]
     cases, cache = narrowed(op.cases, [], case), _cache(op, cache)
     argument.integer("rounds", rounds, 5)
     if not torch.cuda.is_available():
@@ -137,12 +133,8 @@ def sweep(
     if any(isinstance(target, Op) for target in targets):
         impls = [impl for impl in impls if impl.space] or impls
     spaces = {name: narrow.pop(name) for name in list(narrow) if any(name in impl.space for impl in impls)}
-    spaces = {
-        name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()
-    }
-    impls = [
-        with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls
-    ]
+    spaces = {name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()}
+    impls = [with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls]
     cases, cache = narrowed(op.cases, [], narrow), _cache(op, cache)
     for name, seconds in (("timeout", timeout), ("budget", 1 if budget is None else budget)):
         if argument.number(name, seconds) <= 0:

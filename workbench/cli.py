@@ -62,9 +62,7 @@ def check(
     impl: ImplNames = None,
     case: Cases = None,
     file: OpsFile = None,
-    config: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="In place of the incumbent's.")
-    ] = None,
+    config: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="In place of the incumbent's.")] = None,
     tensors: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="Arguments saved as safetensors.")
     ] = None,
@@ -103,15 +101,11 @@ def bench(
         typer.Option(exists=True, dir_okay=False, help="Fail if slower than these saved results."),
     ] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The slowdown that --against allows.")] = 0.05,
-    plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Write the figures to this HTML file.")
-    ] = None,
+    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the figures to this HTML file.")] = None,
 ) -> None:
     """Time implementations beside their peers and the floor. Without a GPU, show the recorded results."""
     chosen = selections(ops, file, impl, case)
-    old = (
-        {result.op: result for result in wb.load(against) if isinstance(result, wb.Bench)} if against else {}
-    )
+    old = {result.op: result for result in wb.load(against) if isinstance(result, wb.Bench)} if against else {}
     if against:
         if not torch.cuda.is_available():
             raise NoGpuError("--against compares fresh timings, which take a GPU")
@@ -124,17 +118,10 @@ def bench(
         if json:
             save(results, json)
     if plot:
-        figures = [
-            result.plot().to_html(full_html=False, include_plotlyjs=i == 0)
-            for i, result in enumerate(results)
-        ]
+        figures = [result.plot().to_html(full_html=False, include_plotlyjs=i == 0) for i, result in enumerate(results)]
         plot.write_text(f'<!doctype html><meta charset="utf-8">{"".join(figures)}', encoding="utf-8")
     if against:
-        slower = [
-            (result.op, change)
-            for result in results
-            for change in result.regressions(old[result.op], tolerance)
-        ]
+        slower = [(result.op, change) for result in results for change in result.regressions(old[result.op], tolerance)]
         for name, change in slower:
             print(
                 f"Regression: {name} {change.impl} at {label(change.case)}: {change.old_us:.2f} to {change.new_us:.2f} us"
@@ -151,9 +138,7 @@ def sweep(
     case: Cases = None,
     file: OpsFile = None,
     json: JsonPath = None,
-    export: Annotated[
-        bool, typer.Option("--export", help="Write the tables where backend='auto' finds them.")
-    ] = False,
+    export: Annotated[bool, typer.Option("--export", help="Write the tables where backend='auto' finds them.")] = False,
     export_to: Annotated[
         Path | None, typer.Option(help="Write the tables to this folder or .json file instead.")
     ] = None,
@@ -163,9 +148,7 @@ def sweep(
         Path | None, typer.Option(dir_okay=False, help="The file to keep results in and resume from.")
     ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure everything again.")] = False,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over this Ray cluster.")
-    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over this Ray cluster.")] = None,
 ) -> None:
     """Find the fastest right config for each case. --case also narrows a config parameter."""
     chosen = selections(ops, file, impl, case, configs=True)
@@ -178,9 +161,7 @@ def sweep(
     results = []
     for _, targets, narrow in chosen:
         results.append(
-            wb.sweep(
-                *targets, budget=budget, timeout=timeout, store=store, fresh=fresh, ray=bool(ray), **narrow
-            )
+            wb.sweep(*targets, budget=budget, timeout=timeout, store=store, fresh=fresh, ray=bool(ray), **narrow)
         )
         print(results[-1], end="\n\n", flush=True)
         if json:

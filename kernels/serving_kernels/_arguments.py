@@ -39,9 +39,7 @@ def on_device(name: str, value: torch.Tensor, device: torch.device) -> None:
 def distinct_rows(name: str, value: torch.Tensor) -> None:
     """For a matrix that a kernel writes."""
     if value.shape[0] > 1 and value.stride(0) < value.shape[1]:
-        raise ValueError(
-            f"{name} is written, but its rows overlap: stride {value.stride(0)}, width {value.shape[1]}"
-        )
+        raise ValueError(f"{name} is written, but its rows overlap: stride {value.stride(0)}, width {value.shape[1]}")
 
 
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str = "") -> int:

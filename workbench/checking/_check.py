@@ -46,9 +46,7 @@ def compile_ahead(
     launches = []
     for case in cases:
         layouts, incumbents = runner.call("outline", case, True)
-        launches += [
-            (name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts
-        ]
+        launches += [(name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts]
     pool.compile(launches, TIMEOUT)
 
 
@@ -64,10 +62,7 @@ def check(
     op, on_gpu = impls[0].op, torch.cuda.is_available()
     runnable = cases if on_gpu or saved else small_cases(op, cases)
     outcomes = [
-        Outcome(impl.name, plain(case), "too large")
-        for case in cases
-        if case not in runnable
-        for impl in impls
+        Outcome(impl.name, plain(case), "too large") for case in cases if case not in runnable for impl in impls
     ]
     examiner = Examiner(impls, saved)
     with Worker(examiner) if isolate else InProcess(examiner) as runner:
@@ -107,9 +102,7 @@ def _finish_on_cpu(
     """Run one case however long it takes, if none was small enough, and see that the kernel compiles."""
 
     def with_status(*statuses: str) -> list[Case]:
-        found = [
-            outcome.case for outcome in outcomes if outcome.impl == impl.name and outcome.status in statuses
-        ]
+        found = [outcome.case for outcome in outcomes if outcome.impl == impl.name and outcome.status in statuses]
         return [case for case in cases if plain(case) in found]
 
     if not with_status("passed", "compiled") and (skipped := with_status("too large")):

@@ -24,9 +24,7 @@ def assert_close(
     By default those are one step of its dtype (1e-5 at least), and 1e-5 of the row's root mean square.
     """
     if got.shape != expected.shape:
-        raise Mismatch(
-            f"{name} has shape {list(got.shape)} but should have {list(expected.shape)}", output=name
-        )
+        raise Mismatch(f"{name} has shape {list(got.shape)} but should have {list(expected.shape)}", output=name)
     raise_if_wrong(name, wrong_elements(got, expected, rtol, atol), got, expected)
 
 
@@ -44,11 +42,7 @@ def wrong_elements(
     wide, exact, limits = got.double(), expected.double(), torch.finfo(got.dtype)
     arithmetic = _FP64_ERROR if got.dtype == torch.float64 else _FP32_ERROR
     size = exact.nan_to_num(0, 0, 0).abs()
-    slack = (
-        _typical(size) * arithmetic + limits.tiny * max(limits.eps, limits.bits > 16)
-        if atol is None
-        else atol
-    )
+    slack = _typical(size) * arithmetic + limits.tiny * max(limits.eps, limits.bits > 16) if atol is None else atol
     bound = size * (max(limits.eps, arithmetic) if rtol is None else rtol) + slack
     # The first test also accepts an infinity where the exact value overflows the dtype.
     return ~(same_elements(wide, exact.to(got.dtype).double()) | ((wide - exact).abs() <= bound))
@@ -68,10 +62,7 @@ def raise_if_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: 
 
 def _hint(got: torch.Tensor, expected: torch.Tensor) -> str:
     for second in (False, True):
-        if (
-            got.dtype != torch.bool
-            and same_elements(got, got.new_tensor(poison_for(got.dtype, second))).all()
-        ):
+        if got.dtype != torch.bool and same_elements(got, got.new_tensor(poison_for(got.dtype, second))).all():
             return " and hold the poison: never written, or computed from memory that was not"
     if got.is_floating_point() and len(got) > 3:
         ratios = got.double() / expected.double()

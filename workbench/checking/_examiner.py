@@ -1,5 +1,6 @@
 """Checks implementations one case at a time. It lives in the worker process when there is one."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -61,9 +62,7 @@ class Examiner:
             self._launchers[name] = impl._launcher()
         return functools.partial(self._launchers[name], **config), config
 
-    def examine(
-        self, name: str, case: Case, config: Config, thorough: bool, limited: bool = False
-    ) -> Outcome:
+    def examine(self, name: str, case: Case, config: Config, thorough: bool, limited: bool = False) -> Outcome:
         """Raises Mismatch, or whatever the launcher does."""
         impl, trials = self.impls[name], self.trials(case)
         outcome = functools.partial(Outcome, name, plain(case))
@@ -94,6 +93,6 @@ class Examiner:
     def compile(self, name: str, case: Case, config: Config) -> int:
         """For the default architecture. Returns the number of launches."""
         inputs = Guarded(self.op, self.trials(case).inputs, AS_GIVEN).inputs
-        with runtime.compile_only(DEFAULT_ARCH) as compiled:
+        with runtime.compile_only(DEFAULT_ARCH) as compiled, contextlib.suppress(Unsupported):
             self.launcher(name, case, config)[0](**inputs)
         return len(compiled)

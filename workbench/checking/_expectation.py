@@ -14,9 +14,13 @@ from ._mismatch import Mismatch
 Outputs = dict[str, torch.Tensor]
 
 
-def returned_tensors(result: Any) -> Outputs:
-    """A named tuple's or dict's go by their own names, and any other is `result` or `result[i]`."""
-    return tensors_in(result, "" if isinstance(result, dict) or hasattr(result, "_fields") else "result")
+def _returned(result: Any, written: Outputs) -> Outputs:
+    """A named tuple's or dict's go by their own names, and any other is `result` or `result[i]`.
+
+    Returning a written argument is a convenience, and adds no output.
+    """
+    tensors = tensors_in(result, "" if isinstance(result, dict) or hasattr(result, "_fields") else "result")
+    return {name: t for name, t in tensors.items() if not any(t is output for output in written.values())}
 
 
 def _written(op: Op, inputs: Inputs) -> Outputs:
@@ -47,8 +51,8 @@ class Expectation:
                 self.precise = wide
 
     def _reference(self, inputs: Inputs) -> Outputs:
-        with torch.no_grad():
-            return returned_tensors(self.op.reference(**inputs)) | _written(self.op, inputs)
+        written = _written(self.op, inputs)
+        return _returned(self.op.reference(**inputs), written) | written
 
     def _refuse_undeclared_writes(self, after: Inputs) -> None:
         before = tensors_in(self.inputs)
@@ -79,14 +83,13 @@ class Expectation:
 
     def outputs(self, inputs: Inputs, result: Any) -> Outputs:
         """An implementation's outputs under the reference's names. A plain tuple may stand for a named one."""
-        returned = returned_tensors(result) if self.returned else {}
+        written = _written(self.op, inputs)
+        returned = _returned(result, written) if self.returned else {}
         if len(returned) != len(self.returned):
-            raise Mismatch(
-                f"it returned {len(returned)} tensors, but the reference returns {len(self.returned)}"
-            )
+            raise Mismatch(f"it returned {len(returned)} tensors, but the reference returns {len(self.returned)}")
         if returned.keys() != set(self.returned):
             returned = dict(zip(self.returned, returned.values(), strict=True))
-        return returned | _written(self.op, inputs)
+        return returned | written
 
     def verify(self, got: Outputs) -> None:
         for name, native in self.native.items():

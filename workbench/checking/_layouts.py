@@ -21,9 +21,7 @@ LAYOUTS: dict[str, tuple[Callable[[int], int], int]] = {
 _GUARD = 4096  # elements on either side; a multiple of any alignment
 
 
-def _geometry(
-    tensor: torch.Tensor, layout: str, position: int
-) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _geometry(tensor: torch.Tensor, layout: str, position: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     padding, shift = LAYOUTS[layout]
     shape, strides = tuple(tensor.shape), tensor.stride()
     if padding(position) and tensor.dim() > 1 and tensor.is_contiguous():
@@ -67,9 +65,7 @@ class _Buffer:
         if changed.any():
             shape, strides, offset = self.geometry
             first, length = int(changed.nonzero()[0]) - offset, span(shape, strides)
-            place = (
-                "before its start" if first < 0 else "past its end" if first >= length else "between its rows"
-            )
+            place = "before its start" if first < 0 else "past its end" if first >= length else "between its rows"
             raise Mismatch(
                 f"{int(changed.sum())} elements outside {name} were overwritten, first {place}, at offset {first}",
                 output=name,

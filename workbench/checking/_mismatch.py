@@ -47,9 +47,7 @@ class Mismatch(AssertionError):
         return _figures.error_map(self)
 
 
-def at_elements(
-    name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, hint: str = ""
-) -> Mismatch:
+def at_elements(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, hint: str = "") -> Mismatch:
     first = wrong.flatten().to(torch.uint8).argmax()
     index = tuple(int(i) for i in torch.unravel_index(first.cpu(), wrong.shape)) if wrong.dim() else ()
     matrix = wrong.reshape(-1, wrong.shape[-1] if wrong.dim() else 1)

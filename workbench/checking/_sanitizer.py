@@ -35,9 +35,7 @@ def require(tool: str) -> str:
     if not torch.cuda.is_available():
         raise NoGpuError("compute-sanitizer needs a GPU, and this machine has none")
     if (program := find_sanitizer()) is None:
-        raise FileNotFoundError(
-            "compute-sanitizer is not on PATH or in $CUDA_HOME/bin: install the CUDA toolkit"
-        )
+        raise FileNotFoundError("compute-sanitizer is not on PATH or in $CUDA_HOME/bin: install the CUDA toolkit")
     return program
 
 
@@ -70,9 +68,7 @@ def _failure(output: str, tool: str, examiner: Examiner, cases: list[Case], conf
         if any(report):
             position, name = running.split(" ", 1)
             problem = "\n".join([f"compute-sanitizer ({tool}) reports:", *report[:6]])
-            return Mismatch(
-                problem, impl=name, case=plain(cases[int(position)]), config=plain(config), variant=tool
-            )
+            return Mismatch(problem, impl=name, case=plain(cases[int(position)]), config=plain(config), variant=tool)
     return RuntimeError(f"compute-sanitizer could not run the cases:\n{output[-2000:]}")
 
 

@@ -26,9 +26,7 @@ def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs
     generated = tensors_in(inputs)
     for name, tensor in saved.items():
         if name not in generated:
-            raise ValueError(
-                f"the file has {name!r}, but the tensors of {op.name} are: {', '.join(generated)}"
-            )
+            raise ValueError(f"the file has {name!r}, but the tensors of {op.name} are: {', '.join(generated)}")
         if tensor.dim() != generated[name].dim():
             raise ValueError(
                 f"the file's {name} is {list(tensor.shape)} but the case's is {list(generated[name].shape)}"

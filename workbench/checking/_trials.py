@@ -58,16 +58,12 @@ class Trials:
             for name, tensor in second.items():
                 if self.op.repeatable and not torch.equal(bits(tensor), bits(first[name])):
                     differs = (bits(tensor) != bits(first[name])).reshape(*tensor.shape, -1).any(-1)
-                    hint = (
-                        ": two runs on the same inputs differ. If they may, declare the op repeatable=False"
-                    )
+                    hint = ": two runs on the same inputs differ. If they may, declare the op repeatable=False"
                     raise at_elements(name, differs, tensor, first[name], hint)
 
     def stress(self, impl: Impl, launch: Launch) -> dict[str, str]:
         """The other layouts and, on a GPU, a side stream and a graph. Returns what was refused, and why."""
-        trials = {
-            name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN
-        }
+        trials = {name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN}
         if any(tensor.is_cuda for tensor in tensors_in(self.inputs).values()):
             trials["side stream"] = functools.partial(self._on_side_stream, launch)
             trials["graph replay"] = functools.partial(self._replayed, launch)
@@ -77,17 +73,13 @@ class Trials:
                 with _named(name):
                     trial()
             except Exception as error:
-                if not (
-                    is_refusal(error) if name in LAYOUTS else isinstance(error, (CaptureError, Unsupported))
-                ):
+                if not (is_refusal(error) if name in LAYOUTS else isinstance(error, (CaptureError, Unsupported))):
                     error.add_note(f"This happened in the trial with {name}.")
                     raise
                 refused[name] = str(error).partition("\n")[0]
         return refused
 
-    def _run(
-        self, impl: Impl, launch: Launch, layout: str, second: bool = False, limited: bool = False
-    ) -> Outputs:
+    def _run(self, impl: Impl, launch: Launch, layout: str, second: bool = False, limited: bool = False) -> Outputs:
         guarded = Guarded(self.op, self.inputs, layout)
         self.expected.poison(guarded.inputs, second)
         guarded.seal()
@@ -139,6 +131,7 @@ class Trials:
 
     def _replayed(self, launch: Launch) -> None:
         guarded = self._decoy()
+        launch(**guarded.inputs)  # as an engine warms up, on data that the replay will not see
         graph, result = capture(lambda: launch(**guarded.inputs))
         self._load_real_data(guarded)
         graph.replay()

@@ -4,6 +4,7 @@ import functools
 import importlib
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -29,10 +30,11 @@ class _Pickler(cloudpickle.Pickler):
 
         if isinstance(value, (types.FunctionType, type)):
             _travels_by_value(value.__module__)
-        if isinstance(value, types.FunctionType):
-            filename = value.__code__.co_filename
+        if isinstance(value, types.CodeType):
+            filename = value.co_filename
             if filename not in self.sources and not os.path.exists(filename):
                 self.sources[filename] = linecache.getlines(filename)
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file's name
         elif isinstance(value, (JITFunction, ConstexprFunction, _CACHED_FUNCTION)):
             function = value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value.fn
             if _is_importable(value, function):

@@ -84,6 +84,11 @@ def _answer(host: _Host, request: bytes) -> bytes:
 
 def _portable(error: Exception) -> Exception:
     trace = "".join(traceback.format_exception(error))
+    # Pickling drops an error's cause, and for a fault in a helper Triton gives the reason only there.
+    while type(error).__name__ == "CompilationError" and isinstance(error.__cause__, Exception):
+        if not hasattr(error.__cause__, "src"):
+            break
+        error = error.__cause__
     try:
         error = pickle.loads(dumps(error))
     except Exception:

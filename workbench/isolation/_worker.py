@@ -77,9 +77,7 @@ class _Process:
         except (EOFError, OSError):
             self._process.join(5)
             code = self._process.exitcode or 0
-            ending = (
-                f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            )
+            ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             raise WorkerLost("abort", f"the worker {ending}") from None
 
     def kill(self) -> None:

@@ -16,9 +16,7 @@ _NEAR = 1e-6
 _EQUAL = 1e-15
 
 
-def compare_routings(
-    got: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], inputs: dict[str, Any]
-) -> None:
+def compare_routings(got: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], inputs: dict[str, Any]) -> None:
     logits, bias, rule, post = (inputs[name] for name in ("logits", "bias", "rule", "post"))
     logits, ids, best = logits.double(), got["logical_ids"].long(), expected["logical_ids"].long()
     # Logits that are ranked as they are pass through no arithmetic, so there a tie is exact or none.
@@ -31,9 +29,7 @@ def compare_routings(
     wb.assert_close(ids, best, name="logical_ids")
 
     load = None if post.load is None else post.load.clone()
-    right = topk_postprocess(
-        reference.weights_of(logits, ids, rule), ids, dataclasses.replace(post, load=load)
-    )
+    right = topk_postprocess(reference.weights_of(logits, ids, rule), ids, dataclasses.replace(post, load=load))
     wb.assert_close(got["ids"], right.ids, name="ids")
     wb.assert_close(got["weights"], right.weights, name="weights", rtol=1e-5, atol=1e-30)
     if load is not None:
@@ -50,6 +46,4 @@ def _wins_with_nudge(
     by_rank = torch.arange(rule.top_k, 0, -1, device=ids.device) * step
     favour = torch.zeros_like(groups).scatter(1, best // (experts // rule.groups), -2.0)
     favour = favour.scatter(1, inside // (experts // rule.groups), 2.0)
-    return (reference.select(keys.scatter_add(1, inside, by_rank), groups + favour * step, rule) == ids).all(
-        1
-    )
+    return (reference.select(keys.scatter_add(1, inside, by_rank), groups + favour * step, rule) == ids).all(1)

@@ -59,9 +59,7 @@ def nbytes(logits: Tensor, bitmask: Tensor, vocab_size: int, indices: Tensor | N
     """The mask in, and the banned logits out. Allowed ones need not move."""
     marks = torch.zeros_like(logits)
     reference.apply_bitmask(marks, bitmask, vocab_size, indices)
-    return (bitmask if indices is None else bitmask[indices]).nbytes + int(
-        marks.count_nonzero()
-    ) * logits.itemsize
+    return (bitmask if indices is None else bitmask[indices]).nbytes + int(marks.count_nonzero()) * logits.itemsize
 
 
 apply_bitmask = wb.op(

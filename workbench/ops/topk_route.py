@@ -44,9 +44,7 @@ def inputs(
     elif values == "negative bias":
         bias -= 3
     elif values != "normal":
-        raise ValueError(
-            f"values is {values!r} but must be 'normal', 'tied', 'non-finite' or 'negative bias'"
-        )
+        raise ValueError(f"values is {values!r} but must be 'normal', 'tied', 'non-finite' or 'negative bias'")
     return {
         "logits": logits.to(dtype),
         "bias": bias if biased else None,
@@ -88,11 +86,7 @@ def _finish(
 
 def nbytes(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> int:
     """The logits and bias in, and a weight and an id out for each slot."""
-    return (
-        logits.nbytes
-        + (0 if bias is None else bias.nbytes)
-        + len(logits) * (rule.top_k + post.shared_experts) * 8
-    )
+    return logits.nbytes + (0 if bias is None else bias.nbytes) + len(logits) * (rule.top_k + post.shared_experts) * 8
 
 
 topk_route = wb.op(
@@ -149,9 +143,7 @@ def sgl_kernel(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostPro
             logits, bias, rule.groups, rule.top_groups, rule.top_k, 0, rule.scale, True
         )
     elif rule.scoring == "sigmoid" and experts == 384 and hasattr(sgl_kernel, "kimi_k2_moe_fused_gate"):
-        weights, ids = sgl_kernel.kimi_k2_moe_fused_gate(
-            logits, bias, rule.top_k, rule.renormalize, rule.scale, True
-        )
+        weights, ids = sgl_kernel.kimi_k2_moe_fused_gate(logits, bias, rule.top_k, rule.renormalize, rule.scale, True)
     else:
         raise wb.Unsupported("it has no kernel for this model")
     return _finish(weights, ids, post, _compiled_tail(ids.shape))

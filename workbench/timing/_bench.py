@@ -95,9 +95,7 @@ def bench(
     entrants, timings, left_out = [], [], []
     with Worker(timer) if isolate else InProcess(timer) as runner:
         for impl in impls:
-            missing, source = (
-                runner.call("peer_version", impl.name) if impl.is_peer else (None, timed_source(impl))
-            )
+            missing, source = runner.call("peer_version", impl.name) if impl.is_peer else (None, timed_source(impl))
             if missing:
                 left_out.append(f"{impl.name}: {missing}")
             else:
@@ -107,9 +105,7 @@ def bench(
         for case in cases:
             launches, faults = _admit(runner, entrants, case, left_out)
             if launches:
-                timings += runner.call(
-                    "time", case, launches, faults, rounds, timeout=TIMEOUT * len(launches)
-                )
+                timings += runner.call("time", case, launches, faults, rounds, timeout=TIMEOUT * len(launches))
             progress.advance()
     return Bench(impls[0].op.name, machine, cache, floors, entrants, timings, left_out)
 

@@ -132,9 +132,7 @@ class Bench(Shown):
         earlier = {(timing.impl, label(timing.case)): timing for timing in old.timings}
         own = {entrant.name for entrant in self.entrants if not entrant.is_peer}
         pairs = [
-            (earlier[key], t)
-            for t in self.timings
-            if t.impl in own and (key := (t.impl, label(t.case))) in earlier
+            (earlier[key], t) for t in self.timings if t.impl in own and (key := (t.impl, label(t.case))) in earlier
         ]
         if not pairs:
             raise ValueError(f"the old results for {self.op} share no implementation and case with these")

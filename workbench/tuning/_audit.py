@@ -62,11 +62,7 @@ class _Subject:
 def audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | None = None) -> Audit:
     machine = this_machine()
     folders = [runtime.tables_dir() / op.name, *([shipped[op.name]] if op.name in shipped else [])]
-    paths = (
-        [table]
-        if table
-        else [p for p in (folder / f"{machine.arch}.json" for folder in folders) if p.is_file()]
-    )
+    paths = [table] if table else [p for p in (folder / f"{machine.arch}.json" for folder in folders) if p.is_file()]
     timed = torch.cuda.is_available() or timer is not None
     findings: list[Finding] = []
     count = 0
@@ -82,11 +78,7 @@ def audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | N
                 findings.append(Finding("stale", entry.origin, error.args[0]))
         wrong = _wrong(op, subjects, progress)
         findings += wrong
-        sound = [
-            subject
-            for subject in subjects
-            if subject.entry.origin not in {finding.entry for finding in wrong}
-        ]
+        sound = [subject for subject in subjects if subject.entry.origin not in {finding.entry for finding in wrong}]
         if timed and sound:
             findings += _beaten(op, sound, timer, progress)
     return Audit(op.name, machine, list(map(str, paths)), count, timed, findings)
@@ -119,9 +111,7 @@ def _wrong(op: Op, subjects: list[_Subject], progress: Progress) -> list[Finding
     for group in by_config.values():
         cases = distinct([*(subject.case for subject in group), *op.checks])
         try:
-            check(
-                [group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress
-            )
+            check([group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress)
         except Exception as error:
             findings += [Finding("wrong", subject.entry.origin, str(error)) for subject in group]
     return findings
@@ -133,9 +123,7 @@ def _beaten(op: Op, subjects: list[_Subject], timer: CustomTimer | None, progres
     plan = make_plan(impls, cache=op.cache, timer=timer, incumbents=incumbents)
     cases = distinct(subject.case for subject in subjects)
     try:
-        result = sweep(
-            plan, cases, default_store(op.name), fresh=False, budget=None, on_ray=False, progress=progress
-        )
+        result = sweep(plan, cases, default_store(op.name), fresh=False, budget=None, on_ray=False, progress=progress)
     except SweepFailed as failure:
         result = failure.sweep
     return [finding for subject in subjects if (finding := _compare(subject, subjects, result))]

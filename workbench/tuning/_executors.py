@@ -46,7 +46,8 @@ def _ray_task(pickled: bytes) -> Iterator[bytes]:
     with Searcher(plan) as searcher:
         yield dumps(searcher.machine)
         if method:
-            yield from map(dumps, getattr(searcher, method)(*args))
+            for record in getattr(searcher, method)(*args):  # not `yield from`: Ray calls send()
+                yield dumps(record)
 
 
 class OnRay(contextlib.ExitStack):
@@ -96,6 +97,4 @@ class OnRay(contextlib.ExitStack):
 
     def _require_like_ours(self, other: Machine) -> None:
         if (other.card, other.versions) != (self.machine.card, self.machine.versions):
-            raise RuntimeError(
-                f"one sweep needs one kind of worker, but the cluster has {self.machine} and {other}"
-            )
+            raise RuntimeError(f"one sweep needs one kind of worker, but the cluster has {self.machine} and {other}")

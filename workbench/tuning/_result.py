@@ -70,11 +70,7 @@ class Sweep(Shown):
         import pandas as pd
 
         def row(trial: Trial) -> dict[str, Any]:
-            return (
-                trial.case
-                | trial.config
-                | {k: v for k, v in vars(trial).items() if k not in ("case", "config")}
-            )
+            return trial.case | trial.config | {k: v for k, v in vars(trial).items() if k not in ("case", "config")}
 
         return pd.DataFrame(map(row, self.trials))
 

@@ -99,9 +99,7 @@ class Searcher(contextlib.ExitStack):
             incumbent = incumbents[impl.name] | self._plan.incumbents.get((impl.name, label(case)), {})
             lists.append([(impl.name, config) for config in configs(impl, case, incumbent, self._plan.where)])
         # By rank, so that a budget is shared between the implementations.
-        ranked = [
-            (rank, each[rank]) for rank in range(max(map(len, lists))) for each in lists if rank < len(each)
-        ]
+        ranked = [(rank, each[rank]) for rank in range(max(map(len, lists))) for each in lists if rank < len(each)]
         starts = [
             self._record("trial", [candidate], [case])
             | {"impl": candidate[0], "case": plain(case), "config": plain(candidate[1])}
@@ -112,23 +110,15 @@ class Searcher(contextlib.ExitStack):
         yield {"kind": "agenda", "case": plain(case), "table_case": table_case, "candidates": candidates}
 
         stored = [self._stored(known, start) for start in starts]
-        fresh = [
-            (name, stand_ins, config)
-            for (_, (name, config)), hit in zip(ranked, stored, strict=True)
-            if not hit
-        ]
-        self._pool.compile(
-            fresh, self._plan.timeout, deadline - seconds / 2 if seconds < math.inf else math.inf
-        )
+        fresh = [(name, stand_ins, config) for (_, (name, config)), hit in zip(ranked, stored, strict=True) if not hit]
+        self._pool.compile(fresh, self._plan.timeout, deadline - seconds / 2 if seconds < math.inf else math.inf)
         times: dict[str, list[tuple[float, int, Candidate]]] = {impl.name: [] for impl in self._plan.impls}
         for (rank, candidate), start, record in zip(ranked, starts, stored, strict=True):
             rivals = times[candidate[0]]
             if record is None:
                 if rank and time.monotonic() > deadline:
                     continue
-                record = start | self._try(
-                    candidate, case, min((us for us, _, _ in rivals), default=math.inf), limited
-                )
+                record = start | self._try(candidate, case, min((us for us, _, _ in rivals), default=math.inf), limited)
             yield record
             if record.get("us") is not None and identity(*candidate) not in barred:
                 rivals.append((record["us"], rank, candidate))
@@ -139,13 +129,11 @@ class Searcher(contextlib.ExitStack):
         (name, config), timeout = candidate, self._plan.timeout
         self._worker.call("prepare_timing" if self._is_timed else "prepare", case)
         try:
-            outcome = examine(
-                self._worker, name, case, config, thorough=False, limited=limited, timeout=timeout
-            )
+            if self.machine.card is None:
+                self._worker.call("compile", name, case, config, timeout=timeout)
+            outcome = examine(self._worker, name, case, config, thorough=False, limited=limited, timeout=timeout)
             if outcome.status == "unsupported":
                 return {"status": "rejected", "cause": "unsupported", "reason": outcome.reason}
-            if outcome.status != "compiled" and self.machine.card is None:
-                self._worker.call("compile", name, case, config, timeout=timeout)
             if outcome.status != "passed" or not self._is_timed:
                 return {"status": "passed" if outcome.status == "passed" else "compiled"}
             status, us = self._worker.call("screen", name, case, config, best_us, timeout=timeout)
@@ -170,19 +158,14 @@ class Searcher(contextlib.ExitStack):
                 except WorkerLost as lost:
                     about = {"impl": name, "case": plain(case), "config": plain(config)}
                     yield (
-                        self._record("trial", [(name, config)], [case])
-                        | about
-                        | rejection(lost, self._plan.timeout)
+                        self._record("trial", [(name, config)], [case]) | about | rejection(lost, self._plan.timeout)
                     )
             if len(survivors) == len(finalists):
                 raise
             if survivors:
                 yield from self._final(known, survivors, case)
             return
-        rows = [
-            {"impl": n, "config": plain(c), "samples": s}
-            for (n, c), s in zip(finalists, samples, strict=True)
-        ]
+        rows = [{"impl": n, "config": plain(c), "samples": s} for (n, c), s in zip(finalists, samples, strict=True)]
         yield start | {"finalists": rows}
 
     def _confirm(self, finalists: list[Candidate], case: Case) -> list[list[float]]:

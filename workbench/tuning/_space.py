@@ -16,9 +16,7 @@ MOST_CONFIGS = 10_000
 def refuse_if_huge(impl: Impl) -> None:
     if (size := math.prod(map(len, impl.space.values()))) > MOST_CONFIGS:
         sizes = " x ".join(f"{len(values)} {name}" for name, values in impl.space.items())
-        raise ValueError(
-            f"{impl.name} has {size:,} configs ({sizes}), but a sweep takes at most {MOST_CONFIGS:,}"
-        )
+        raise ValueError(f"{impl.name} has {size:,} configs ({sizes}), but a sweep takes at most {MOST_CONFIGS:,}")
 
 
 def configs(impl: Impl, case: Case, incumbent: Config, where: Callable[..., Any] | None) -> list[Config]:

@@ -38,17 +38,13 @@ class Standings:
             update = {name: record.get(name, default) for name, default in fields.items()}
             self._trials[case][key] = dataclasses.replace(self._trials[case][key], **update)
         elif record["kind"] == "final":
-            self._finals[case] = {
-                identity(row["impl"], row["config"]): row["samples"] for row in record["finalists"]
-            }
+            self._finals[case] = {identity(row["impl"], row["config"]): row["samples"] for row in record["finalists"]}
         else:
             self.verdicts[identity(record["impl"], record["config"])] = record
 
     def barred(self) -> dict[Identity, tuple[str, str]]:
         """Configs with a fault on any case, and its cause and reason. A table may hand a config to any size."""
-        faults = {
-            key: (v["cause"], v["reason"]) for key, v in self.verdicts.items() if v["status"] == "rejected"
-        }
+        faults = {key: (v["cause"], v["reason"]) for key, v in self.verdicts.items() if v["status"] == "rejected"}
         for case, trials in self._trials.items():
             for key, trial in trials.items():
                 if trial.status == "rejected" and trial.cause != "unsupported":
@@ -63,9 +59,7 @@ class Standings:
         barred, chosen = self.barred(), {}
         finals = {case: {k: s for k, s in self._finals[case].items() if k not in barred} for case in cases}
         for name in dict.fromkeys(name for name, _ in self.candidates):
-            own = {
-                case: {k: s[: len(s) // 2] for k, s in finals[case].items() if k[0] == name} for case in cases
-            }
+            own = {case: {k: s[: len(s) // 2] for k, s in finals[case].items() if k[0] == name} for case in cases}
             own = {case: samples for case, samples in own.items() if samples}
             winners = {case: self._winner(case, samples) for case, samples in own.items()}
             for case, key in fewest_configs(own, winners).items():
@@ -114,9 +108,7 @@ def fewest_configs(
     losses = {}
     for case, finalists in samples.items():
         times = {key: statistics.median(taken) for key, taken in finalists.items()}
-        near = {
-            key: us / min(times.values()) - 1 for key, us in times.items() if us <= SAME * min(times.values())
-        }
+        near = {key: us / min(times.values()) - 1 for key, us in times.items() if us <= SAME * min(times.values())}
         losses[case] = near | {winners[case]: -0.01}  # a winner that is an incumbent is kept on a tie
     keys = list(dict.fromkeys(key for near in losses.values() for key in near))
     covers = np.array([[key in near for key in keys] for near in losses.values()], dtype=float)
@@ -130,7 +122,4 @@ def fewest_configs(
         options={"mip_rel_gap": 0},
     )
     picked = [key for key, taken in zip(keys, solution.x, strict=True) if taken > 0.5]
-    return {
-        case: min((key for key in picked if key in near), key=near.__getitem__)
-        for case, near in losses.items()
-    }
+    return {case: min((key for key in picked if key in near), key=near.__getitem__) for case, near in losses.items()}

@@ -46,9 +46,7 @@ def make_plan(
 class _Run:
     """Stores each record as it arrives."""
 
-    def __init__(
-        self, executor: Here | OnRay, store: Store, fresh: bool, deadline: float, progress: Progress
-    ) -> None:
+    def __init__(self, executor: Here | OnRay, store: Store, fresh: bool, deadline: float, progress: Progress) -> None:
         self._executor, self._store, self._deadline, self._progress = executor, store, deadline, progress
         self._known = {} if fresh else store.read()
         self._from_before = dict(self._known)

@@ -17,12 +17,8 @@ from ._result import Sweep
 
 def export(sweep: Sweep, path: str | os.PathLike[str] | None) -> Path:
     if not sweep.best:
-        hint = (
-            " The recorded sweep can be exported instead: sweep.recorded.export()." if sweep.recorded else ""
-        )
-        raise ValueError(
-            f"this sweep of {sweep.op} timed nothing, which takes a GPU, so it has no table.{hint}"
-        )
+        hint = " The recorded sweep can be exported instead: sweep.recorded.export()." if sweep.recorded else ""
+        raise ValueError(f"this sweep of {sweep.op} timed nothing, which takes a GPU, so it has no table.{hint}")
     arch = sweep.machine.arch
     target = runtime.tables_dir() if path is None else Path(path).expanduser()
     if target.suffix != ".json":

@@ -15,9 +15,7 @@ def page(report: CheckReport) -> Page:
     for outcome in report.outcomes:
         by_impl.setdefault(outcome.impl, []).append(outcome)
     verdict = "no mismatch" if report.passed else "nothing was run"
-    lines = [
-        f"  {name}: {line}" for name, outcomes in by_impl.items() for line in _summary(outcomes, report.card)
-    ]
+    lines = [f"  {name}: {line}" for name, outcomes in by_impl.items() for line in _summary(outcomes, report.card)]
     return Page(f"Check of {report.op} ({', '.join(by_impl)}): {verdict}", [*lines, *report.notes])
 
 
@@ -52,9 +50,7 @@ def mismatch_text(mismatch: Mismatch) -> str:
     }
     lines += [f"  {name + ':':9}{value}" for name, value in facts.items() if value]
     if mismatch.variant in LAYOUTS and mismatch.variant != AS_GIVEN:
-        lines.append(
-            "  It is right on the layout as given. Handle this one too, or refuse it by raising ValueError."
-        )
+        lines.append("  It is right on the layout as given. Handle this one too, or refuse it by raising ValueError.")
     if mismatch.error_map:
         rows, columns = mismatch.shape
         lines.append(f"  {mismatch.output} as {rows} x {columns} (# wrong, + partly wrong, . right):")

@@ -35,9 +35,7 @@ def _colour(entrant: Entrant) -> str:
 
 
 def _size_parameter(cases: list[dict[str, Any]], varying: list[str]) -> str | None:
-    sizes = [
-        name for name in varying if all(type(case.get(name)) is int and case[name] > 0 for case in cases)
-    ]
+    sizes = [name for name in varying if all(type(case.get(name)) is int and case[name] > 0 for case in cases)]
     return max(sizes, key=lambda name: len({case[name] for case in cases}), default=None)
 
 
@@ -52,26 +50,18 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
         panels.setdefault(label({n: row["parameters"].get(n) for n in varying if n != size}), []).append(row)
     columns = min(len(panels), 2 if len(panels) in (2, 4) else 3)
     lines = math.ceil(len(panels) / columns)
-    figure = make_subplots(
-        lines, columns, subplot_titles=list(map(escape, panels)), vertical_spacing=0.3 / lines
-    )
+    figure = make_subplots(lines, columns, subplot_titles=list(map(escape, panels)), vertical_spacing=0.3 / lines)
     figure.update_annotations(font_size=12)
     in_legend: set[str] = set()
     for position, rows in enumerate(panels.values()):
         place = {"row": position // columns + 1, "col": position % columns + 1}
         for trace in _lines(result, rows, size, roofline) if size or roofline else _bars(result, rows):
-            figure.add_trace(
-                trace.update(legendgroup=trace.name, showlegend=trace.name not in in_legend), **place
-            )
+            figure.add_trace(trace.update(legendgroup=trace.name, showlegend=trace.name not in in_legend), **place)
             in_legend.add(trace.name)
         if size and not roofline:
-            figure.update_xaxes(
-                tickvals=sorted({row["parameters"][size] for row in rows}), tickformat="d", **place
-            )
+            figure.update_xaxes(tickvals=sorted({row["parameters"][size] for row in rows}), tickformat="d", **place)
     if size or roofline:
-        figure.update_xaxes(
-            type="log", title_text="bytes moved" if roofline else escape(size or ""), title_standoff=4
-        )
+        figure.update_xaxes(type="log", title_text="bytes moved" if roofline else escape(size or ""), title_standoff=4)
         figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete", showgrid=True)
     figure.update_yaxes(title_text="GB/s" if roofline else "microseconds a call", col=1)
     title = f"{result.op}, {result.cache}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
@@ -81,9 +71,7 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
 def _lines(result: Bench, rows: list[dict[str, Any]], size: str | None, roofline: bool) -> list[go.Scatter]:
     def points(of: list[dict[str, Any]], time: str) -> dict[str, Any]:
         pairs = sorted(
-            (row["nbytes"], row["nbytes"] / row[time] / 1000)
-            if roofline
-            else (row["parameters"][size], row[time])
+            (row["nbytes"], row["nbytes"] / row[time] / 1000) if roofline else (row["parameters"][size], row[time])
             for row in of
         )
         return {"x": [x for x, _ in pairs], "y": [round(y, 3) for _, y in pairs]}
@@ -120,17 +108,12 @@ def sweep(result: Sweep) -> go.Figure:
     if shown is None:
         return _empty(result.op, NONE_RECORDED)
     varying, _ = split_parameters(trial.case for trial in shown.trials)
-    fastest = {
-        label(best.case): min(t.us for t in shown.trials if t.us and t.case == best.case)
-        for best in shown.best
-    }
+    fastest = {label(best.case): min(t.us for t in shown.trials if t.us and t.case == best.case) for best in shown.best}
     slowdowns: dict[str, dict[str, float]] = {}
     for trial in shown.trials:
         if trial.us and label(trial.case) in fastest:
             name = (f"{trial.impl}: " if len(shown.sources) > 1 else "") + label(trial.config)
-            slowdowns.setdefault(name, {})[label(trial.case)] = round(
-                trial.us / fastest[label(trial.case)], 2
-            )
+            slowdowns.setdefault(name, {})[label(trial.case)] = round(trial.us / fastest[label(trial.case)], 2)
     names = sorted(slowdowns, key=lambda name: max(slowdowns[name].values()))[:_MOST_CONFIGS_SHOWN]
     heat = go.Heatmap(
         x=[escape(label({name: best.case[name] for name in varying}) or "all") for best in shown.best],
@@ -153,7 +136,5 @@ def error_map(mismatch: Mismatch) -> go.Figure:
         z=patches, x0=wide / 2 - 0.5, dx=wide, y0=high / 2 - 0.5, dy=high, zmin=0, zmax=1, xgap=1, ygap=1,
         colorscale=[[0, "#E8EEF2"], [1e-9, "#F6C6A8"], [1, "#D55E00"]], colorbar_title="share wrong",
     )  # fmt: skip
-    figure = (
-        go.Figure(heat).update_xaxes(title_text="column").update_yaxes(title_text="row", autorange="reversed")
-    )
+    figure = go.Figure(heat).update_xaxes(title_text="column").update_yaxes(title_text="row", autorange="reversed")
     return _styled(figure, f"Errors in {mismatch.output}", mismatch.pattern or "", 320)

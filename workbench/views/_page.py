@@ -20,15 +20,11 @@ class Page:
     blocks: list[str | Table] = field(default_factory=list)
 
     def text(self) -> str:
-        return "\n".join(
-            [self.headline, *(b if isinstance(b, str) else _text_table(b) for b in self.blocks if b)]
-        )
+        return "\n".join([self.headline, *(b if isinstance(b, str) else _text_table(b) for b in self.blocks if b)])
 
     def html(self) -> str:
         blocks = [
-            f'<div style="white-space:pre-wrap">{escape(block)}</div>'
-            if isinstance(block, str)
-            else _html_table(block)
+            f'<div style="white-space:pre-wrap">{escape(block)}</div>' if isinstance(block, str) else _html_table(block)
             for block in self.blocks
             if block
         ]
@@ -36,29 +32,21 @@ class Page:
 
 
 def _is_numeric(rows: Table, column: str) -> bool:
-    return all(
-        not row[column] or row[column].replace(".", "").replace(",", "").rstrip("x").isdigit() for row in rows
-    )
+    return all(not row[column] or row[column].replace(".", "").replace(",", "").rstrip("x").isdigit() for row in rows)
 
 
 def _text_table(rows: Table) -> str:
     widths = {column: max(len(column), *(len(row[column]) for row in rows)) for column in rows[0]}
     pad = {column: str.rjust if _is_numeric(rows, column) else str.ljust for column in widths}
     lines = [{column: column for column in widths}, *rows]
-    return "\n".join(
-        "  " + "  ".join(pad[c](line[c], width) for c, width in widths.items()).rstrip() for line in lines
-    )
+    return "\n".join("  " + "  ".join(pad[c](line[c], width) for c, width in widths.items()).rstrip() for line in lines)
 
 
 def _html_table(rows: Table) -> str:
     styles = {column: _CELL + ("right" if _is_numeric(rows, column) else "left") for column in rows[0]}
 
     def line(tag: str, cells: Mapping[str, str]) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="{styles[c]}">{escape(cells[c])}</{tag}>' for c in styles)
-            + "</tr>"
-        )
+        return "<tr>" + "".join(f'<{tag} style="{styles[c]}">{escape(cells[c])}</{tag}>' for c in styles) + "</tr>"
 
     body = "".join(line("td", row) for row in rows)
     head = line("th", {column: column for column in styles})

@@ -16,12 +16,8 @@ def _name(trial: Trial) -> str:
 def page(sweep: Sweep) -> Page:
     configs = {_name(trial) for trial in sweep.trials}
     rejected = {_name(trial): trial for trial in reversed(sweep.rejected)}
-    tally = ", ".join(
-        f"{n} {status}" for status, n in collections.Counter(t.status for t in sweep.trials).items()
-    )
-    blocks: list[str | Table] = [
-        f"Trials: {tally}. {sweep.reused} came from the store; it took {sweep.seconds:.1f} s."
-    ]
+    tally = ", ".join(f"{n} {status}" for status, n in collections.Counter(t.status for t in sweep.trials).items())
+    blocks: list[str | Table] = [f"Trials: {tally}. {sweep.reused} came from the store; it took {sweep.seconds:.1f} s."]
     if sweep.best:
         blocks += _winners(sweep, "Measured")
     else:
@@ -31,9 +27,7 @@ def page(sweep: Sweep) -> Page:
     for trial in rejected.values():
         by_cause.setdefault(trial.cause, []).append(trial)
     for cause, trials in sorted(by_cause.items()):
-        blocks.append(
-            f"{cause}: {count(len(trials), 'config')}, such as {_name(trials[-1])}: {trials[-1].reason}"
-        )
+        blocks.append(f"{cause}: {count(len(trials), 'config')}, such as {_name(trials[-1])}: {trials[-1].reason}")
     return Page(f"Sweep of {sweep.op}: {count(len(configs), 'config')}, {len(rejected)} rejected", blocks)
 
 
@@ -41,9 +35,7 @@ def _winners(sweep: Sweep, verb: str) -> list[str | Table]:
     varying, fixed = split_parameters(trial.case for trial in sweep.trials)
     table = []
     for best in sweep.best:
-        incumbent = next(
-            t for t in sweep.trials if t.is_incumbent and (t.impl, t.case) == (best.impl, best.case)
-        )
+        incumbent = next(t for t in sweep.trials if t.is_incumbent and (t.impl, t.case) == (best.impl, best.case))
         assert best.us is not None
         table.append(
             {name: str(best.case.get(name, "")) for name in varying}
@@ -51,11 +43,7 @@ def _winners(sweep: Sweep, verb: str) -> list[str | Table]:
                 "best": _name(best),
                 "us": microseconds(best.us),
                 "incumbent us": microseconds(incumbent.us) if incumbent.us else "rejected",
-                "gain": "kept"
-                if best.is_incumbent
-                else f"{incumbent.us / best.us:.2f}x"
-                if incumbent.us
-                else "",
+                "gain": "kept" if best.is_incumbent else f"{incumbent.us / best.us:.2f}x" if incumbent.us else "",
             }
         )
     needed = {_name(trial) for trial in sweep.trials if trial.in_table}

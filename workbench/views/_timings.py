@@ -23,9 +23,7 @@ def page(bench: Bench) -> Page:
         for i, row in enumerate(rows)
     ]
     versions = ", ".join(f"{e.name} {e.source}" for e in bench.entrants if e.is_peer and e.source)
-    baseline = (
-        "the fastest peer" if any(entrant.is_peer for entrant in bench.entrants) else bench.entrants[0].name
-    )
+    baseline = "the fastest peer" if any(entrant.is_peer for entrant in bench.entrants) else bench.entrants[0].name
     return Page(
         headline,
         [
@@ -36,11 +34,7 @@ def page(bench: Bench) -> Page:
             f"Floor: an empty kernel takes {floors.launch_us:.2f} us; memory reads {floors.read_gbps:,.0f} GB/s and "
             f"writes {floors.write_gbps:,.0f}; L2 reads {floors.cached_gbps:,.0f}.",
             *(_summary(name, mean, rows) for name, mean in bench.speedups.items()),
-            *(
-                f"{row['impl']} is timed, but wrong at {row['case']}: {row['fault']}"
-                for row in rows
-                if row["fault"]
-            ),
+            *(f"{row['impl']} is timed, but wrong at {row['case']}: {row['fault']}" for row in rows if row["fault"]),
             *(f"Left out: {reason}" for reason in bench.left_out),
         ],
     )

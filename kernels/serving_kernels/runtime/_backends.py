@@ -78,9 +78,7 @@ class Backends:
             if name not in defaults:
                 raise ValueError(f"{choice.origin}.config.{name} is not one of {', '.join(defaults)}")
             if type(value) is not type(defaults[name]):
-                raise ValueError(
-                    f"{choice.origin}.config.{name} is {value!r} but must be like {defaults[name]!r}"
-                )
+                raise ValueError(f"{choice.origin}.config.{name} is {value!r} but must be like {defaults[name]!r}")
             # Every number in a built-in config is a tile size or a count of threads or warps.
             if type(value) is int and (value < 1 or value & (value - 1)):
                 raise ValueError(f"{choice.origin}.config.{name} is {value} but must be a power of two")

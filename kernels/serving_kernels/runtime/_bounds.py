@@ -11,9 +11,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 class _Bounds:
     def __init__(self, kernel: str, tensors: dict[str, torch.Tensor]) -> None:
         self.kernel, self.tensors, self.enforced = kernel, tensors, True
-        self.spans = {
-            name: (t.data_ptr(), t.data_ptr() + _span(t) * t.itemsize) for name, t in tensors.items()
-        }
+        self.spans = {name: (t.data_ptr(), t.data_ptr() + _span(t) * t.itemsize) for name, t in tensors.items()}
 
     def check(self, verb: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
         addresses = pointers.data.astype(np.int64)
@@ -45,9 +43,7 @@ def enforce(patches: Any, kernel: str, tensors: dict[str, torch.Tensor]) -> None
         original: Callable[..., Any] = getattr(InterpreterBuilder, name)
 
         def access(builder: Any, *args: Any, **kwargs: Any) -> Any:
-            bounds.check(
-                verb, args[pointers_at], None if mask_at is None else args[mask_at], builder.grid_idx
-            )
+            bounds.check(verb, args[pointers_at], None if mask_at is None else args[mask_at], builder.grid_idx)
             return original(builder, *args, **kwargs)
 
         patches.set_attr(InterpreterBuilder, name, access)

@@ -21,7 +21,7 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from . import _bfloat16, _bounds
+from . import _arithmetic, _bounds
 
 language_lock = threading.RLock()
 
@@ -56,9 +56,7 @@ def run(
     constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
     with _interpreted_language() as patches:
         _bounds.enforce(patches, kernel.fn.__name__, dict(_tensors(bound.arguments.items())))
-        values = {
-            k: v if k in constants else interpreter._implicit_cvt(v) for k, v in bound.arguments.items()
-        }
+        values = {k: v if k in constants else interpreter._implicit_cvt(v) for k, v in bound.arguments.items()}
         program = _as_python(kernel)
         interpreter.interpreter_builder.set_grid_dim(*sizes)
         for index in itertools.product(*map(range, sizes)):
@@ -88,7 +86,7 @@ def _interpreted_language() -> Iterator[Any]:
             patches.set_attr(JITFunction, "__get__", _bind_helper)
             # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
             patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-            _bfloat16.correct(patches)
+            _arithmetic.correct(patches)
             yield patches
         finally:
             patches.restore()

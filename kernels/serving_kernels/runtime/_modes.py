@@ -50,9 +50,7 @@ def compile_only(arch: str = "sm_90") -> Iterator[list[Compiled]]:
         dry_run.reset(token)
 
 
-def warm_up(
-    step: Callable[[int], object], *, max_tokens: int = 16384, arch: str | None = None
-) -> list[Compiled]:
+def warm_up(step: Callable[[int], object], *, max_tokens: int = 16384, arch: str | None = None) -> list[Compiled]:
     """Fill the disk caches with every kernel that `step(tokens)` needs, from 1 to `max_tokens` tokens.
 
     Nothing runs, so `step` may use "meta" tensors. `arch` defaults to this machine's GPU.

@@ -64,9 +64,9 @@ def convert(entry: str, parameters: tuple[str, ...], args: tuple[Any, ...]) -> t
     if len(args) != len(parameters):
         raise TypeError(f"{entry} takes {len(parameters)} arguments but got {len(args)}")
     values, types = [], []
-    for position, ((kind, code), arg) in enumerate(zip(parameters, args, strict=True), start=1):
+    for position, (code, arg) in enumerate(zip(parameters, args, strict=True), start=1):
         try:
-            value, ctype = _pointer(code, arg) if kind == "*" else _scalar(code, arg)
+            value, ctype = (_pointer if code[0] == "*" else _scalar)(code[1], arg)
         except (TypeError, ValueError) as error:
             raise type(error)(f"argument {position} of {entry} {error}") from None
         values.append(value)

@@ -34,9 +34,7 @@ def reload_tables() -> None:
     _nearest.cache_clear()
 
 
-def tuned_choice(
-    op: str, arch: str, case: Mapping[str, Value], *, backend: str | None = None
-) -> Choice | None:
+def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str | None = None) -> Choice | None:
     """The fastest entry of the case nearest to `case`, or None if no table has one.
 
     Nearness is decided field by field, in the order of `case`: numbers by their ratio, the rest by
@@ -70,9 +68,7 @@ def _distances(case: tuple[tuple[str, Value], ...], entry: Entry) -> list[float]
     if unknown := entry.case.keys() - dict(case).keys():
         raise ValueError(f"{entry.origin}.case.{min(unknown)} is not one of {', '.join(dict(case))}")
     # A field that the entry leaves out matches anything.
-    return [
-        _distance(value, entry.case.get(name, value), f"{entry.origin}.case.{name}") for name, value in case
-    ]
+    return [_distance(value, entry.case.get(name, value), f"{entry.origin}.case.{name}") for name, value in case]
 
 
 def _distance(wanted: Value, swept: Value, origin: str) -> float:

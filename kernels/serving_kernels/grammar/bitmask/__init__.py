@@ -45,16 +45,12 @@ def apply_bitmask(
     covered = min(logits.shape[1], 32 * bitmask.shape[1])
     if vocab_size is None:
         vocab_size = covered
-    vocab_size = check.integer(
-        "vocab_size", vocab_size, 0, covered, "the columns that logits and bitmask both cover"
-    )
+    vocab_size = check.integer("vocab_size", vocab_size, 0, covered, "the columns that logits and bitmask both cover")
 
     if indices is not None:
         indices = _as_tensor(indices, min(logits.shape[0], bitmask.shape[0]), logits.device)
     elif logits.shape[0] != bitmask.shape[0]:
-        raise ValueError(
-            f"bitmask has {len(bitmask)} rows but logits has {len(logits)}; pass indices to pick rows"
-        )
+        raise ValueError(f"bitmask has {len(bitmask)} rows but logits has {len(logits)}; pass indices to pick rows")
     if tail == "keep":
         logits = logits[:, :vocab_size]
     _backends.run(backend, logits.device, logits, bitmask, vocab_size, indices)
@@ -73,6 +69,4 @@ def _as_tensor(indices: Sequence[int] | torch.Tensor, rows: int, device: torch.d
     if torch.cuda.is_current_stream_capturing():
         raise ValueError("indices is a list, but a CUDA graph can only capture a tensor on the GPU")
     # From pinned memory, so that the host does not wait for the stream.
-    return torch.tensor(picked, dtype=torch.int32, device="cpu", pin_memory=True).to(
-        device, non_blocking=True
-    )
+    return torch.tensor(picked, dtype=torch.int32, device="cpu", pin_memory=True).to(device, non_blocking=True)

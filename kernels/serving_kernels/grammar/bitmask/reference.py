@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 
 
-def apply_bitmask(
-    logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int, indices: torch.Tensor | None
-) -> None:
+def apply_bitmask(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int, indices: torch.Tensor | None) -> None:
     logits, bitmask = torch.atleast_2d(logits, bitmask)
     rows = min(len(logits), len(bitmask))
     bits = torch.arange(32, dtype=torch.int32, device=logits.device)

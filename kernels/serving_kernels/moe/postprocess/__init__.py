@@ -13,15 +13,13 @@ MOST_SLOTS = 32
 
 
 def _case(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> dict[str, Value]:
-    return {"columns": ids.shape[1] + post.shared_experts, "tokens": power_of_two(ids.shape[0])}
+    return {"top_k": ids.shape[1], "tokens": power_of_two(ids.shape[0])}
 
 
 _backends = Backends("topk_postprocess", __name__, untuned="triton", case=_case)
 
 
-def topk_postprocess(
-    weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, *, backend: str = "auto"
-) -> Routing:
+def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, *, backend: str = "auto") -> Routing:
     """Apply `post` to any router's `weights` and `ids` [tokens, top_k], which are left unchanged.
 
     `topk_route(..., post=post)` gives the same result without this second launch.

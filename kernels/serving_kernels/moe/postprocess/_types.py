@@ -58,9 +58,7 @@ class PostProcess:
         if self.load is not None:
             check.tensor("load", self.load, check.INTEGERS, (1,))
             if self.physical_experts not in (None, len(self.load)):
-                raise ValueError(
-                    f"load has {len(self.load)} entries but physical_experts is {self.physical_experts}"
-                )
+                raise ValueError(f"load has {len(self.load)} entries but physical_experts is {self.physical_experts}")
 
     def _check_numbers(self) -> None:
         plain = {
@@ -70,16 +68,12 @@ class PostProcess:
         if self.physical_experts is not None:
             plain["physical_experts"] = check.integer("physical_experts", self.physical_experts, 1, 2**24)
         if (self.ep_rank is None) != (self.ep_size is None):
-            raise ValueError(
-                f"ep_rank is {self.ep_rank} and ep_size is {self.ep_size}, but each needs the other"
-            )
+            raise ValueError(f"ep_rank is {self.ep_rank} and ep_size is {self.ep_size}, but each needs the other")
         if self.ep_size is not None:
             plain["ep_size"] = ranks = check.integer("ep_size", self.ep_size, 1)
             plain["ep_rank"] = check.integer("ep_rank", self.ep_rank, 0, ranks - 1, "below ep_size")
             if self.physical_experts is not None and self.physical_experts % ranks:
-                raise ValueError(
-                    f"ep_size is {ranks}, which does not divide {self.physical_experts} physical experts"
-                )
+                raise ValueError(f"ep_size is {ranks}, which does not divide {self.physical_experts} physical experts")
         # Triton takes Python's own numbers only, and NumPy's are common in engine configs.
         for name, value in plain.items():
             object.__setattr__(self, name, value)
@@ -98,9 +92,7 @@ class PostProcess:
         if table is None or table.dim() != 2:
             raise ValueError("replica_counts needs a to_physical of shape [experts, replicas]")
         if len(counts) != len(table):
-            raise ValueError(
-                f"replica_counts has {len(counts)} entries but to_physical has {len(table)} experts"
-            )
+            raise ValueError(f"replica_counts has {len(counts)} entries but to_physical has {len(table)} experts")
 
 
 def prepared(post: PostProcess, device: torch.device, experts: int | None) -> PostProcess:
@@ -111,14 +103,10 @@ def prepared(post: PostProcess, device: torch.device, experts: int | None) -> Po
         if (tensor := getattr(post, name)) is not None:
             check.on_device(f"post.{name}", tensor, device)
     if post.to_physical is not None and experts not in (None, len(post.to_physical)):
-        raise ValueError(
-            f"post.to_physical has {len(post.to_physical)} entries but logits has {experts} experts"
-        )
+        raise ValueError(f"post.to_physical has {len(post.to_physical)} entries but logits has {experts} experts")
     if experts is not None and post.to_physical is None:
         if post.physical_experts is not None and post.physical_experts < experts:
-            raise ValueError(
-                f"post.physical_experts is {post.physical_experts} but logits has {experts} experts"
-            )
+            raise ValueError(f"post.physical_experts is {post.physical_experts} but logits has {experts} experts")
         if post.physical_experts is None and (post.shared_experts or post.load is not None):
             return PostProcess(**{**vars(post), "physical_experts": experts})
     if post.shared_experts and post.physical_experts is None:

@@ -33,9 +33,7 @@ def _to_physical(
     return torch.where(known, physical.long(), -1)
 
 
-def _append_shared(
-    weights: torch.Tensor, ids: torch.Tensor, post: PostProcess
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _append_shared(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> tuple[torch.Tensor, torch.Tensor]:
     assert post.physical_experts is not None
     first = post.physical_experts
     if post.ep_size is not None and post.ep_rank is not None:

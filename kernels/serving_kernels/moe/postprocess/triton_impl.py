@@ -15,12 +15,13 @@ class Steps(NamedTuple):
     """The part of a `PostProcess` that is fixed for a deployment, and so compiled in. 0 is off."""
 
     top_k: int
-    columns: int  # top_k + shared, rounded up to a tile
+    columns: int  # top_k, rounded up to a tile
     mapped_experts: int
     replicas: int
     map_stride: int
     counted_experts: int
     shared: int
+    shared_columns: int
     first_shared: int
     experts_per_rank: int
     masked: bool
@@ -35,12 +36,13 @@ def kernel_arguments(post: PostProcess, out: Routing) -> tuple[tuple[Any, ...], 
         first_shared = post.ep_rank * (per_rank + shared) + per_rank
     steps = Steps(
         top_k=top_k,
-        columns=power_of_two(top_k + shared),
+        columns=power_of_two(top_k),
         mapped_experts=0 if table is None else table.shape[0],
         replicas=0 if table is None or table.dim() == 1 else table.shape[1],
         map_stride=0 if table is None else table.stride(0),
         counted_experts=0 if post.load is None else post.load.shape[0],
         shared=shared,
+        shared_columns=power_of_two(shared),
         first_shared=first_shared or 0,
         experts_per_rank=per_rank,
         masked=post.live_tokens is not None,
@@ -61,12 +63,9 @@ def _to_physical(ids, rows, routed, table, counts, STEPS: tl.constexpr):
 
 
 @triton.jit
-def _append_shared(weights, ids, columns, shared_weight, STEPS: tl.constexpr):
-    if STEPS.experts_per_rank > 0:
-        ids = tl.where(ids >= 0, ids + STEPS.shared * (ids // STEPS.experts_per_rank), ids)
-    routed = columns < STEPS.top_k
-    shared_ids = STEPS.first_shared + columns - STEPS.top_k
-    return tl.where(routed, weights, shared_weight), tl.where(routed, ids, shared_ids)
+def _store_slots(out_weights, out_ids, slots, inside, weights, ids, live):
+    tl.store(out_weights + slots, tl.where(live, weights, 0.0), inside)
+    tl.store(out_ids + slots, tl.where(live, ids, -1), inside)
 
 
 @triton.jit
@@ -91,13 +90,17 @@ def finish_routing(weights, ids, rows, tokens, live_tokens, post, STEPS: tl.cons
     if STEPS.counted_experts > 0:
         counted = routed & live & (ids >= 0) & (ids < STEPS.counted_experts)
         tl.atomic_add(load + ids, 1, counted, sem="relaxed")
-    if STEPS.shared > 0:
-        weights, ids = _append_shared(weights, ids, columns, shared_weight, STEPS)
+    if STEPS.experts_per_rank > 0:
+        ids = tl.where(ids >= 0, ids + STEPS.shared * (ids // STEPS.experts_per_rank), ids)
 
-    slots = rows.to(tl.int64) * (STEPS.top_k + STEPS.shared) + columns
-    inside = (rows < tokens) & (columns < STEPS.top_k + STEPS.shared)
-    tl.store(out_weights + slots, tl.where(live, weights, 0.0), inside)
-    tl.store(out_ids + slots, tl.where(live, ids, -1), inside)
+    first_slot = rows.to(tl.int64) * (STEPS.top_k + STEPS.shared)
+    _store_slots(out_weights, out_ids, first_slot + columns, routed, weights, ids, live)
+    if STEPS.shared > 0:
+        # A tile of their own: a wider one would change the order, and so the bits, of the router's sum.
+        extra = tl.arange(0, STEPS.shared_columns)[None, :]
+        inside = (rows < tokens) & (extra < STEPS.shared)
+        slots = first_slot + STEPS.top_k + extra
+        _store_slots(out_weights, out_ids, slots, inside, shared_weight, STEPS.first_shared + extra, live)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -45,7 +45,7 @@ def sum_reduce(
         return
     width = _load_width(x, out)
     blocks_per_token = -(-hidden // (THREADS * PACKS * width))
-    defines = {
+    defines: dict[str, int | torch.dtype] = {
         "ELEMENT": x.dtype,
         "TOP_K": top_k if top_k <= _MOST_SLOTS_UNROLLED else 0,
         "WIDTH": width,

@@ -43,9 +43,7 @@ def _group_keys(members, TOP_TWO: tl.constexpr):
 
 
 @triton.jit
-def drop_losing_groups(
-    keys, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPAN: tl.constexpr, TOP_TWO: tl.constexpr
-):
+def drop_losing_groups(keys, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPAN: tl.constexpr, TOP_TWO: tl.constexpr):
     """Each group of `keys` [rows, columns] takes up SPAN columns. Dropped experts get the key of -inf."""
     members = tl.reshape(keys, [keys.shape[0], keys.shape[1] // SPAN, SPAN])
     own = tl.reshape(tl.broadcast_to(_group_keys(members, TOP_TWO), members.shape), keys.shape)

@@ -53,9 +53,7 @@ def _largest(keys: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def select(keys: torch.Tensor, group_keys: torch.Tensor, rule: Rule) -> torch.Tensor:
-    kept = torch.zeros_like(group_keys, dtype=torch.bool).scatter(
-        1, _largest(group_keys, rule.top_groups), True
-    )
+    kept = torch.zeros_like(group_keys, dtype=torch.bool).scatter(1, _largest(group_keys, rule.top_groups), True)
     eligible = kept.repeat_interleave(keys.shape[1] // rule.groups, dim=1)
     return _largest(torch.where(eligible, keys, -math.inf), rule.top_k)
 

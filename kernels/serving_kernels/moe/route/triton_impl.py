@@ -59,9 +59,7 @@ def _route(
 
     keys = tl.where(valid, to_key(values), NEVER)
     if RULE.top_groups < RULE.groups:
-        keys = drop_losing_groups(
-            keys, RULE.groups, RULE.top_groups, SPAN, bias is not None and GROUP_SIZE > 1
-        )
+        keys = drop_losing_groups(keys, RULE.groups, RULE.top_groups, SPAN, bias is not None and GROUP_SIZE > 1)
     top_keys, ids = largest(keys, RULE.top_k, STEPS.columns)
     if RULE.groups > 1:
         ids = _expert_at(ids, GROUP_SIZE, SPAN)

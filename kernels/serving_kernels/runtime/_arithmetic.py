@@ -1,7 +1,8 @@
-"""Make Triton's interpreter treat bf16 as a GPU does.
+"""Make Triton's interpreter compute as a GPU does.
 
 NumPy has no bf16, so the interpreter keeps the bits in uint16. Left alone, it adds and compares those
-integers, and it truncates where a GPU rounds to nearest even.
+integers, and it truncates where a GPU rounds to nearest even. It also labels a comparison with its
+operands' type, which spoils a mask such as `inside & (row == 0)`.
 """
 
 from collections.abc import Callable
@@ -36,22 +37,22 @@ def _cast(original: Callable[..., Any]) -> Callable[..., Any]:
 def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
     def operate(builder: Any, first: Any, *rest: Any) -> Any:
         result = original(builder, _widen(first), *map(_widen, rest))
-        is_comparison = result.data.dtype == np.bool_
-        return _narrow(result.data) if first.dtype.scalar == tl.bfloat16 and not is_comparison else result
+        if result.data.dtype == np.bool_:
+            return TensorHandle(result.data, tl.int1)
+        return _narrow(result.data) if first.dtype.scalar == tl.bfloat16 else result
 
     return operate
 
 
-def _summation(original: Callable[..., Any]) -> Callable[..., Any]:
-    def total(operation: Any, values: Any) -> Any:
-        if values.dtype != tl.bfloat16:
-            return original(operation, values)
-        result = original(operation, values.to(tl.float32))
-        return (
-            [part.to(tl.bfloat16) for part in result] if isinstance(result, list) else result.to(tl.bfloat16)
-        )
+def _fold(original: Callable[..., Any]) -> Callable[..., Any]:
+    def fold(operation: Any, inputs: Any) -> Any:
+        if not any(values.dtype == tl.bfloat16 for values in inputs):
+            return original(operation, inputs)
+        results = original(operation, tuple(v.to(tl.float32) if v.dtype == tl.bfloat16 else v for v in inputs))
+        results = results if isinstance(results, (tuple, list)) else [results]
+        return [r.to(tl.bfloat16) if v.dtype == tl.bfloat16 else r for r, v in zip(results, inputs, strict=True)]
 
-    return total
+    return fold
 
 
 def correct(patches: Any) -> None:
@@ -60,5 +61,5 @@ def correct(patches: Any) -> None:
     patches.set_attr(builder, "get_bf16", lambda _, value: _narrow(np.array([value], np.float32)))
     for name in ("unary_op", "binary_op", "create_fma"):
         patches.set_attr(builder, name, _arithmetic(getattr(builder, name)))
-    patches.set_attr(ReduceOps, "sum", _summation(ReduceOps.sum))
-    patches.set_attr(ScanOps, "cumsum", _summation(ScanOps.cumsum))
+    for folds in (ReduceOps, ScanOps):
+        patches.set_attr(folds, "apply_impl", _fold(folds.apply_impl))

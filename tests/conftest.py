@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU, and torch sees none")
+    if item.get_closest_marker("no_gpu") and torch.cuda.is_available():
+        pytest.skip("covers a machine without a GPU, and this one has one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Neither read nor change the developer's caches and tables."""
+    os.environ["SERVING_KERNELS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["SERVING_KERNELS_TABLES"] = str(tmp_path_factory.mktemp("tables"))
+    os.environ.pop("WORKBENCH_RECORD", None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def tables(tmp_path, monkeypatch):
+    """An empty folder for the user's tuned tables."""
+    from serving_kernels import runtime
+
+    monkeypatch.setenv("SERVING_KERNELS_TABLES", str(tmp_path / "tables"))
+    runtime.reload_tables()
+    yield tmp_path / "tables"
+    runtime.reload_tables()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty kernel cache."""
+    monkeypatch.setenv("SERVING_KERNELS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

@@ -1,0 +1,179 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import serving_kernels as sk
+from serving_kernels.moe.route._rule import Rule
+from serving_kernels.moe.route.reference import topk_route as reference
+from tests.support import DEVICE, FLOATS, on_backends, shifted
+from workbench.ops._near_ties import compare_routings
+
+INF, NAN = math.inf, math.nan
+backends = on_backends()
+
+
+def route(logits, top_k, device, bias=None, dtype=torch.float32, **options):
+    bias = None if bias is None else torch.tensor(bias, dtype=torch.float32, device=device)
+    return sk.topk_route(torch.tensor(logits, dtype=dtype, device=device), top_k, bias=bias, **options)
+
+
+@backends
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_softmax_by_hand(backend, device, dtype):
+    plain = route([[0, 2, 1, -1]], 2, device, dtype=dtype, renormalize=False, scale=2, backend=backend)
+    total = sum(map(math.exp, [0, 2, 1, -1]))
+    assert plain.ids.tolist() == plain.logical_ids.tolist() == [[1, 2]]
+    assert plain.weights.tolist()[0] == pytest.approx([2 * math.e**2 / total, 2 * math.e / total])
+    assert [t.dtype for t in plain] == [torch.float32, torch.int32, torch.int32]
+    renormalized = route([[0, 2, 1, -1]], 2, device, dtype=dtype, backend=backend)
+    assert renormalized.weights.tolist()[0] == pytest.approx([math.e / (1 + math.e), 1 / (1 + math.e)])
+
+
+@backends
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_non_finite_rows_get_distinct_experts_and_finite_weights(backend, device, renormalize):
+    logits = [[NAN] * 6, [-INF] * 6, [0, INF, 0, 0, 0, 0], [0, 1, 2, 3, 4, 5], [NAN, 1, NAN, 0, NAN, NAN]]
+    weights, ids, _ = route(logits, 3, device, renormalize=renormalize, backend=backend)
+    assert ids.tolist() == [[0, 1, 2], [0, 1, 2], [1, 0, 2], [5, 4, 3], [1, 3, 0]]
+    assert weights[:3].tolist() == [[0, 0, 0]] * 3
+    assert weights[4].tolist() == pytest.approx([math.e / (1 + math.e), 1 / (1 + math.e), 0])
+
+
+@backends
+@pytest.mark.parametrize(
+    ("logits", "bias", "groups", "top_groups", "expected"),
+    [
+        pytest.param([0] * 8, [-3, -3, -1, -1.5, -3, -3, -3, -3], 4, 1, [2, 3], id="negative keys beat dropped groups"),
+        pytest.param([0] * 6, [0.4, -0.4, -0.4, 0.2, 0.1, -0.4], 2, 1, [3, 4], id="groups rank by their top two"),
+        pytest.param([0] * 6, [0.3, 0.3, -0.4, 0.4, 0.1, -0.4], 2, 1, [0, 1], id="a repeated maximum counts twice"),
+        pytest.param([0, 3, 1, 2], [0] * 4, 4, 2, [1, 3], id="groups of one"),
+        pytest.param([-INF] * 6, [-2, -2, -2, -1, -1, -1], 2, 1, [3, 4], id="only the bias decides"),
+        pytest.param([0] * 8, [0] * 8, 4, 1, [0, 1], id="the lower group wins a tie"),
+        pytest.param([0] * 64, [0] * 63 + [1e-6], 1, 1, [63, 0], id="a tiny bias is not rounded away"),
+        pytest.param([0] * 257 + [4] + [0] * 41 + [5], None, 1, 1, [299, 257], id="300 experts"),
+        pytest.param([-0.0, 0.0, -1], None, 1, 1, [0, 1], id="the two zeros tie"),
+        pytest.param([40, 50, 45], None, 1, 1, [1, 2], id="saturated scores do not tie"),
+    ],
+)
+def test_selection(backend, device, logits, bias, groups, top_groups, expected):
+    options = {"scoring": "sigmoid", "groups": groups, "top_groups": top_groups, "backend": backend}
+    assert route([logits], 2, device, bias, **options).ids.tolist() == [expected]
+
+
+@backends
+def test_bias_chooses_but_does_not_weigh(backend, device):
+    routing = route([[0] * 4], 2, device, [0, 5, 0, 1], scoring="sigmoid", scale=2.5, backend=backend)
+    assert routing.ids.tolist() == [[1, 3]]
+    assert routing.weights.tolist() == [[1.25, 1.25]]
+
+
+@backends
+def test_lower_id_wins_a_tie_in_any_row(backend, device):
+    rows = 300 if device == "cuda" else 3
+    assert (
+        route([[1, 2, 2, 0, 2, 2]] * rows, 2, device, dtype=torch.bfloat16, backend=backend).ids.tolist()
+        == [[1, 2]] * rows
+    )
+
+
+@backends
+def test_no_tokens(backend, device):
+    routing = sk.topk_route(torch.empty(0, 6, device=device), 2, post=sk.PostProcess(shared_experts=1), backend=backend)
+    assert [tuple(t.shape) for t in routing] == [(0, 3), (0, 3), (0, 2)]
+
+
+@st.composite
+def rules(draw):
+    groups, size = draw(st.sampled_from([1, 1, 2, 3, 8, 20])), draw(st.sampled_from([1, 2, 5, 32, 51]))
+    top_groups = draw(st.integers(1, groups))
+    top_k = draw(st.integers(1, min(10, top_groups * size)))
+    scoring = draw(st.sampled_from(["softmax", "sigmoid", "sqrtsoftplus"]))
+    rule = Rule(
+        top_k,
+        scoring,
+        groups,
+        top_groups,
+        draw(st.booleans()),
+        2.5,
+        draw(st.sampled_from([0.0, 0.0, 5.0, 30.0])),
+    )
+    return rule, groups * size
+
+
+@given(rules(), st.booleans(), st.sampled_from(FLOATS), st.booleans(), st.integers(0, 3), st.integers(0, 2**31))
+def test_kernel_follows_the_reference(shape, biased, dtype, rough, padding, seed):
+    (rule, experts), rows = shape, 3 if DEVICE == "cpu" else 65
+    torch.manual_seed(seed)
+    logits = 2 * torch.randn(rows, experts, device=DEVICE)
+    if rough:
+        logits = logits.round()
+        logits[0, ::2], logits[1, ::3] = NAN, -INF
+    logits, _ = shifted(logits.to(dtype), padding, offset=padding)
+    bias = torch.randn(experts, device=DEVICE) if biased else None
+    got = sk.topk_route(logits, bias=bias, backend="triton", **rule._asdict())
+    inputs = {"logits": logits, "bias": bias, "rule": rule, "post": sk.PostProcess()}
+    compare_routings(got._asdict(), reference(logits.double(), bias, rule, sk.PostProcess())._asdict(), inputs)
+
+
+@backends
+def test_the_largest_shape(backend, device):
+    logits = torch.randperm(1024, device=device)[None] / 100
+    assert torch.equal(sk.topk_route(logits, 32, backend=backend).ids.long(), logits.topk(32).indices)
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_matches_the_deepseek_v3_router_of_transformers(backend):
+    from transformers import DeepseekV3Config
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+
+    config = DeepseekV3Config(hidden_size=32, moe_intermediate_size=4)
+    block, hidden, seen = DeepseekV3MoE(config), torch.randn(1, 4, 32), []
+    for tensor in block.parameters():
+        torch.nn.init.normal_(tensor, std=0.2)
+    block.gate.e_score_correction_bias.normal_(std=0.1)
+    block.experts.register_forward_pre_hook(lambda _, args: seen.extend(args[1:]))
+    block(hidden)
+    their_ids, their_weights = seen
+
+    ours = sk.topk_route(
+        (hidden[0] @ block.gate.weight.T).detach().to(DEVICE), config.num_experts_per_tok, scoring="sigmoid",
+        bias=block.gate.e_score_correction_bias.to(DEVICE), groups=config.n_group, top_groups=config.topk_group,
+        scale=config.routed_scaling_factor, backend=backend,
+    )  # fmt: skip
+    dense = torch.zeros(4, 256)
+    torch.testing.assert_close(
+        dense.scatter(1, ours.ids.long().cpu(), ours.weights.cpu()),
+        dense.scatter(1, their_ids, their_weights),
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"logits": [[1.0]]}, TypeError, "logits is list"),
+        ({"logits": torch.zeros(10)}, ValueError, r"logits has shape \[10\]"),
+        ({"logits": torch.zeros(2, 10).double()}, TypeError, "logits is torch.float64"),
+        ({"logits": torch.zeros(10, 2).T}, ValueError, "logits has stride 2"),
+        ({"logits": torch.zeros(1, 1025)}, ValueError, "1025 experts"),
+        ({"logits": torch.zeros(1, 64), "top_k": 33}, ValueError, "top_k is 33 but must be 1 to 32"),
+        ({"top_k": 0}, ValueError, "top_k is 0"),
+        ({"top_k": 2.0}, TypeError, "top_k is float"),
+        ({"top_k": 6, "groups": 2}, ValueError, "top_k is 6 but must be 1 to 5"),
+        ({"groups": 4}, ValueError, "groups is 4, which does not divide 10"),
+        ({"groups": 2, "top_groups": 3}, ValueError, "top_groups is 3"),
+        ({"bias": torch.zeros(9)}, ValueError, "bias has 9 entries but logits has 10 experts"),
+        ({"bias": torch.zeros(10, device="meta")}, ValueError, "bias is on meta"),
+        ({"scoring": "tanh"}, ValueError, "scoring is 'tanh'"),
+        ({"scale": NAN}, ValueError, "scale is nan"),
+        ({"softcap": -1}, ValueError, "softcap is -1"),
+        ({"renormalize": "no"}, ValueError, "renormalize is 'no'"),
+        ({"post": {}}, TypeError, "post is dict"),
+        ({"backend": "cuda"}, ValueError, "backend is 'cuda' but topk_route has"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, message):
+    with pytest.raises(error, match=message):
+        sk.topk_route(**{"logits": torch.zeros(2, 10), "top_k": 2} | change)

@@ -1,0 +1,82 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+from serving_kernels.runtime import compile_only, interpret
+from tests.support import python
+
+
+@triton.jit
+def _double(values):
+    return values + values
+
+
+@triton.jit
+def _summary(x, out, count, BLOCK: tl.constexpr):
+    values = tl.load(x + tl.arange(0, BLOCK))
+    total = tl.zeros([BLOCK], tl.float32)
+    for _ in range(count):
+        total += _double(values)
+    tl.store(out, tl.sum(values))
+    tl.store(out + 1, values.argmax(0).to(tl.float32))
+    tl.store(out + 2, total.max(0))
+    tl.store(out + 3, tl.sum((values < -2).to(tl.float32)))
+
+
+@triton.jit
+def _copy(x, out, shift, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    tl.store(out + offsets + shift, tl.load(x + offsets))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_helpers_methods_loops_and_half_precision(dtype):
+    out = torch.zeros(4)
+    with interpret():
+        _summary[(1,)](torch.tensor([-3, -1, -7, -0.25], dtype=dtype), out, 3, BLOCK=4, num_warps=2)
+    assert out.tolist() == [-11.25, 3, -1.5, 2]
+
+
+def test_bf16_rounds_to_nearest_even_as_a_gpu_does():
+    x = torch.randn(1024)
+    x[:6] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, float("inf"), float("nan"), 3.4e38, 1e-40])
+    out = torch.empty(1024, dtype=torch.bfloat16)
+    with interpret():
+        _copy[(1,)](x, out, 0, 1024)
+    torch.testing.assert_close(out, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_access_out_of_bounds_is_stopped_before_it_happens():
+    buffer = torch.zeros(16)
+    with (
+        interpret(),
+        pytest.raises(IndexError, match=r"program \(0, 0, 0\) of _copy stores element 8 of out, which spans 8"),
+    ):
+        _copy[(1,)](torch.ones(8), buffer[:8], 1, 8)
+    assert not buffer.any()
+
+
+def test_triton_is_left_as_it_was_even_after_an_error():
+    def state():
+        return [dict(vars(part)) for part in (tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction)]
+
+    before = state()
+    with interpret(), pytest.raises(IndexError):
+        _copy[(1,)](torch.ones(4), torch.ones(8), 0, 8)
+    assert state() == before
+    with compile_only("sm_80") as compiled:
+        _summary[(1,)](torch.ones(8), torch.ones(4), 3, BLOCK=8)
+    assert [(kernel.name, kernel.arch) for kernel in compiled] == [("_summary", "sm_80")]
+
+
+def test_an_unknown_keyword_is_not_ignored():
+    with interpret(), pytest.raises(TypeError, match="num_wraps"):
+        _copy[(1,)](torch.ones(8), torch.ones(8), 0, 8, num_wraps=4)
+
+
+def test_importing_the_kernels_loads_nothing_heavy():
+    heavy = ("triton", "cuda.bindings", "xgrammar", "transformers", "pandas", "plotly", "workbench")
+    script = f"import sys, torch; before = set(sys.modules); import serving_kernels; print(set({heavy}) & set(sys.modules) - before)"
+    assert python("-c", script).stdout.strip() == "set()"

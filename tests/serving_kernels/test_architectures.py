@@ -1,0 +1,61 @@
+"""Every kernel compiles for every supported GPU, to the code that it was designed to be."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+import serving_kernels as sk
+import workbench as wb
+from serving_kernels.runtime import compile_only
+from tests.support import FLOATS
+from workbench._inputs import make_inputs, small_cases
+
+TUNABLE = [impl for op in wb.ops.values() for impl in op if impl.space]
+
+
+def sass(launch, tmp_path, arch="sm_90"):
+    with compile_only(arch) as compiled:
+        launch()
+    (kernel,) = compiled
+    (tmp_path / "kernel.cubin").write_bytes(kernel.cubin)
+    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"], text=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("impl", TUNABLE, ids=repr)
+def test_compiles(impl, arch):
+    cases = [impl.op.cases[0] | {"dtype": dtype} for dtype in FLOATS] + small_cases(impl.op, impl.op.checks)
+    with compile_only(arch) as compiled:
+        for case in cases:
+            impl.function(**make_inputs(impl.op, case))
+    assert len(compiled) >= len(cases) - 1  # the empty batch launches nothing
+    assert all(kernel.arch == arch and kernel.cubin.startswith(b"\x7fELF") for kernel in compiled)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_cuda_sum_reduce_issues_all_its_16_byte_loads_before_the_first_add(tmp_path, dtype):
+    code = sass(lambda: sk.sum_reduce(torch.empty(1, 8, 7168, dtype=dtype), backend="cuda"), tmp_path, "sm_80")
+    loads = list(re.finditer(r"LDG\S*", code))
+    assert len(loads) == 8
+    assert all(".128" in load[0] for load in loads)
+    assert loads[-1].start() < code.index("FADD")
+
+
+@pytest.mark.parametrize("impl", TUNABLE, ids=repr)
+def test_no_memory_is_touched_before_the_previous_kernel_ends(tmp_path, impl):
+    code = sass(lambda: impl.function(**make_inputs(impl.op, impl.op.cases[0]), PDL=True), tmp_path)
+    assert code.index("ACQBULK") < re.search(r"LDG|STG|ATOMG|REDG", code).start()
+
+
+def test_batch_sizes_share_a_few_compiles():
+    with compile_only("sm_80") as compiled:
+        for tokens in range(1, 71):
+            logits = torch.empty(tokens + 1, 8)[1:]
+            routing = sk.topk_route(logits, 2)
+            sk.topk_postprocess(routing.weights, routing.ids, sk.PostProcess())
+            sk.apply_bitmask(logits, torch.empty(tokens, 1, dtype=torch.int32))
+            sk.sum_reduce(torch.empty(tokens, 2, 8))
+    assert len(set(compiled)) == 4

@@ -1,0 +1,49 @@
+"""An op whose configs misbehave on request, and whose times are looked up rather than measured."""
+
+import os
+import time
+
+import torch
+
+import workbench as wb
+
+
+def inputs(n, dtype=torch.float32):
+    return {"x": torch.randn(n, 96, dtype=dtype), "out": torch.empty(n, 96, dtype=dtype)}
+
+
+def doubling(modes, sizes=(1,), checks=()):
+    """The first of `modes` is the incumbent. A mode that is not a fault's name works."""
+
+    @wb.op(inputs=inputs, writes=["out"], cases=wb.grid(n=list(sizes)), checks=checks)
+    def double(x, out):
+        out.copy_(2 * x)
+
+    @double.impl(mode=list(modes))
+    def moody(x, out, *, mode=modes[0]):
+        if mode == "aborts":
+            os.abort()
+        if mode == "hangs":
+            time.sleep(600)
+        if mode == "raises":
+            raise ZeroDivisionError("no luck")
+        if mode == "writes nothing" or (mode == "fails at 7" and len(x) == 7):
+            return
+        columns = 64 if mode == "stops short" else None
+        out[:, :columns] = 2 * x[:, :columns]
+
+    return moody
+
+
+def looked_up(times):
+    """`times` maps a mode to microseconds, or to a dict of them by size."""
+
+    def timer(run, config):
+        us = times[config["mode"]]
+        return us[len(run.keywords["x"])] if isinstance(us, dict) else us
+
+    return timer
+
+
+def winners(sweep):
+    return [trial.config["mode"] for trial in sweep.best]

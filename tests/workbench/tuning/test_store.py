@@ -1,0 +1,188 @@
+import dataclasses
+import json
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.support import ROOT, ROW_SUM, python, run_cell
+from tests.workbench.tuning.fakes import doubling, looked_up, winners
+from workbench.isolation import Worker
+from workbench.tuning._store import Store
+
+TIMES = {"a": 3, "b": 1, "c": 2}
+
+
+def constant(run, config):
+    return 1
+
+
+def sweep_abc(store, **options):
+    return wb.sweep(doubling("abc"), timer=looked_up(TIMES), store=store, **options)
+
+
+def test_an_unchanged_sweep_measures_nothing_again(store):
+    first = sweep_abc(store)
+    content = store.read_bytes()
+    second = sweep_abc(store)
+    assert (first.reused, second.reused, sweep_abc(store.with_name("other")).reused) == (0, 3, 0)
+    assert (second.trials, store.read_bytes()) == (first.trials, content)
+    assert sweep_abc(store, fresh=True).reused == 0
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    path = tmp_path_factory.mktemp("swept") / "store.jsonl"
+    wb.sweep(run_cell(ROW_SUM)["tiled"], tokens=1, BLOCK=64, timer=constant, thorough=False, store=path)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options", "reused"),
+    [
+        pytest.param("", "", {}, 1, id="nothing"),
+        pytest.param("columns < hidden", "hidden > columns", {}, 0, id="kernel"),
+        pytest.param("first + second", "second + first", {}, 0, id="helper"),
+        pytest.param("x.sum(1)", "x[:, 0] + x[:, 1]", {}, 0, id="reference"),
+        pytest.param(
+            "torch.randn(tokens, 2, hidden)",
+            "torch.randn(tokens, 2, hidden + 8)[..., :hidden]",
+            {},
+            0,
+            id="layout",
+        ),
+        pytest.param("", "", {"hidden": 64}, 0, id="case"),
+        pytest.param("", "", {"cache": "warm"}, 0, id="cache state"),
+        pytest.param("", "", {"timer": lambda run, config: 2}, 0, id="timer"),
+    ],
+)
+def test_a_change_invalidates_results(store, swept, old, new, options, reused):
+    store.write_bytes(swept)
+    tiled = run_cell(ROW_SUM.replace(old, new))["tiled"]
+    assert (
+        wb.sweep(
+            tiled, **{"tokens": 1, "BLOCK": 64, "timer": constant, "thorough": False} | options, store=store
+        ).reused
+        == reused
+    )
+
+
+@pytest.mark.parametrize(
+    "change", [{"card": "another card"}, {"versions": {"triton": "99"}}, "another card of the model"]
+)
+def test_another_card_or_compiler_invalidates_results(store, monkeypatch, change):
+    sweep_abc(store)
+    call = Worker.call
+
+    def elsewhere(worker, method, *args, **options):
+        answer = call(worker, method, *args, **options)
+        if isinstance(change, str):
+            return change if method == "card_id" else answer
+        return dataclasses.replace(answer, **change) if method == "machine" else answer
+
+    monkeypatch.setattr(Worker, "call", elsewhere)
+    assert sweep_abc(store).reused == 0
+
+
+def test_a_longer_config_list_reuses_trials_but_not_the_winner(store):
+    sweep_abc(store)
+    times = looked_up(TIMES)
+    assert winners(wb.sweep(doubling("abc"), mode=["a", "c"], timer=times, store=store)) == ["c"]
+    assert wb.sweep(doubling("abc"), dtype=torch.float16, timer=times, store=store).reused == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda line: line[: len(line) // 2],
+        lambda line: b"\xff\xfe",
+        lambda line: b"[]",
+        lambda line: line.replace(b'"us": 3', b'"us": 0'),
+        lambda line: line.replace(b'"status"', b'"statue"'),
+        lambda line: line.replace(b'"version": 1', b'"version": 2'),
+    ],
+)
+def test_a_damaged_line_costs_that_line_and_a_warning(store, damage):
+    sweep_abc(store)
+    first, *rest = store.read_bytes().splitlines()
+    store.write_bytes(b"\r\n".join([damage(first), *rest]))
+    with pytest.warns(UserWarning, match="skipping line 1:"):
+        sweep = sweep_abc(store)
+    assert (sweep.reused, winners(sweep)) == (2, ["b"])
+    with pytest.warns(UserWarning, match="skipping line 1:"):
+        assert sweep_abc(store).reused == 3
+
+
+def test_an_empty_store_is_a_miss_and_one_that_cannot_be_written_still_hits(store, monkeypatch):
+    store.touch()
+    assert sweep_abc(store).reused == 0
+    opened = type(store).open
+
+    def read_only(path, mode="r", *args, **kwargs):  # chmod would not stop root
+        if path == store and mode != "rb":
+            raise PermissionError(13, "Permission denied")
+        return opened(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(type(store), "open", read_only)
+    with pytest.warns(UserWarning, match="new results will not be kept"):
+        assert sweep_abc(store, n=[1, 2]).reused == 3
+
+
+def _append_many(path, writer):
+    for n in range(300):
+        Store(path).append({"key": f"{writer}-{n}", "padding": "x" * 10_000})
+
+
+def test_two_writers_lose_nothing(store):
+    with ProcessPoolExecutor(2, get_context("forkserver")) as pool:
+        list(pool.map(_append_many, [store] * 2, "ab"))
+    assert len(Store(store).read()) == 600
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_sweep_resumes_and_loses_one_measurement_at_most(store, tmp_path, ending):
+    log, gate = tmp_path / "measured", tmp_path / "go on"
+    script = f"""
+import os, pathlib, signal, time, workbench as wb
+from tests.workbench.tuning.fakes import doubling
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def timer(run, config):
+    with open({str(log)!r}, "a") as file:
+        print(config["mode"], os.getpid(), file=file)
+    while len(set(open({str(log)!r}))) > 3 and not pathlib.Path({str(gate)!r}).exists():
+        time.sleep(0.05)
+    return 1
+
+print(wb.sweep(doubling("abcdef"), timer=timer, store={str(store)!r}).reused)
+"""
+    process = subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stderr=subprocess.DEVNULL)
+    _wait_until(lambda: log.exists() and len(set(log.read_text().splitlines())) == 4)
+    process.send_signal(ending)
+    process.wait()
+    worker = int(log.read_text().split()[-1])
+    _wait_until(lambda: not _is_running(worker))
+    assert [json.loads(line)["record"]["kind"] for line in store.read_text().splitlines()] == ["trial"] * 3
+    gate.touch()
+    assert python("-c", script, cwd=ROOT).stdout.strip() == "3"
+
+
+def _wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def _is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as status:
+            return status.read().split()[2] != "Z"
+    except FileNotFoundError:
+        return False
