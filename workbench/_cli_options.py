@@ -68,7 +68,7 @@ def selections(
     cases: list[str] | None,
     configs: bool = False,
 ) -> list[tuple[Op, list[Op | Impl], dict[str, Any]]]:
-    """Each op, its targets, and its narrowing. An op that was not named, and that the options do not fit, is passed over."""
+    """Each op, its targets and its narrowing. An op that the options do not fit is passed over, unless named."""
     wanted, ops, chosen = assignments(cases), selected_ops(names, file), []
     for op in ops:
         parameters = {name for case in op.cases for name in case}

@@ -57,8 +57,9 @@ class Impl:
             if self.requires:
                 importlib.import_module(self.requires)
         except Exception as error:  # a package built for another torch or GPU fails in many ways
-            absent = isinstance(error, ModuleNotFoundError) and f"{self.requires}.".startswith(f"{error.name}.")
-            return f"{error.name} is not installed" if absent else f"{self.requires} fails to import: {error!r}"
+            if isinstance(error, ModuleNotFoundError) and f"{self.requires}.".startswith(f"{error.name}."):
+                return f"{error.name} is not installed"
+            return f"{self.requires} fails to import: {error!r}"
         return None
 
     def _launcher(self) -> Function:

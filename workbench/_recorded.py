@@ -23,7 +23,7 @@ def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> N
         save([result], Path(folder) / f"{result.op}-{type(result).__name__.lower()}-{subject}.json")
 
 
-def _recordings(kind: type, op: str) -> Iterator[Any]:
+def _recordings(kind: type[Bench] | type[Sweep], op: str) -> Iterator[Any]:
     for folder in (Path("recorded"), Path(__file__).with_name("recorded")):
         for path in sorted(folder.glob("*.json")):
             try:
@@ -31,9 +31,7 @@ def _recordings(kind: type, op: str) -> Iterator[Any]:
             except (ValueError, OSError) as error:
                 warnings.warn(f"skipping a recording: {error}", stacklevel=2)
                 continue
-            yield from (
-                result for result in results if isinstance(result, kind) and result.op == op and result.machine.card
-            )
+            yield from (r for r in results if type(r) is kind and r.op == op and r.machine.card)
 
 
 def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Bench | None:

@@ -49,7 +49,7 @@ def _bench(row: dict[str, Any]) -> Bench:
             samples = getattr(timing, name)
             if not samples or not all(isinstance(sample, (int, float)) and sample > 0 for sample in samples):
                 raise ValueError(f"timings[{position}].{name} must be a list of times")
-    parts = {
+    parts: dict[str, Any] = {
         "machine": Machine(**row["machine"]),
         "floors": row["floors"] and Floors(**row["floors"]),
         "entrants": [Entrant(**entrant) for entrant in row["entrants"]],
@@ -59,7 +59,7 @@ def _bench(row: dict[str, Any]) -> Bench:
 
 
 def _sweep(row: dict[str, Any]) -> Sweep:
-    parts = {
+    parts: dict[str, Any] = {
         "machine": Machine(**row["machine"]),
         "trials": [Trial(**trial) for trial in row["trials"]],
         "recorded": row["recorded"] and _sweep(row["recorded"]),

@@ -123,9 +123,8 @@ def bench(
     if against:
         slower = [(result.op, change) for result in results for change in result.regressions(old[result.op], tolerance)]
         for name, change in slower:
-            print(
-                f"Regression: {name} {change.impl} at {label(change.case)}: {change.old_us:.2f} to {change.new_us:.2f} us"
-            )
+            times = f"{change.old_us:.2f} to {change.new_us:.2f} us"
+            print(f"Regression: {name} {change.impl} at {label(change.case)}: {times}")
         if slower:
             raise typer.Exit(1)
         print(f"Nothing is more than {tolerance:.0%} slower than in {against}.")

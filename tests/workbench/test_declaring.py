@@ -95,5 +95,9 @@ def test_the_source_hash_follows_code_and_ignores_comments():
 
 
 def test_the_source_hash_is_the_same_in_another_process():
-    script = "import workbench as wb; from workbench._fingerprint import *; print([(source_of(i), specification_of(op)) for op in wb.ops.values() for i in op])"
+    script = """
+import workbench as wb
+from workbench._fingerprint import source_of, specification_of
+print([(source_of(impl), specification_of(op)) for op in wb.ops.values() for impl in op])
+"""
     assert len({python("-c", script, env=os.environ | {"PYTHONHASHSEED": seed}).stdout for seed in "12"}) == 1

@@ -29,7 +29,7 @@ def _geometry(tensor: torch.Tensor, layout: str, position: int) -> tuple[tuple[i
         for size in reversed(shape[1:]):
             steps.append(steps[-1] * size + padding(position))
         strides = tuple(reversed(steps))
-    return shape, strides, _GUARD + tensor.storage_offset() % 256 + shift
+    return shape, strides, _GUARD + int(tensor.storage_offset()) % 256 + shift
 
 
 def stand_ins(inputs: Inputs, layout: str) -> Inputs:

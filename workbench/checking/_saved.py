@@ -1,6 +1,7 @@
 """Put tensors saved from a real run in the place of a case's generated ones."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs
             raise ValueError(
                 f"the file's {name} is {list(tensor.shape)} but the case's is {list(generated[name].shape)}"
             )
-    sizes: dict[object, set[object]] = {}
+    sizes: dict[Any, set[Any]] = {}
     for name, tensor in saved.items():
         like = generated[name]
         for old, new in zip((like.dtype, *like.shape), (tensor.dtype, *tensor.shape), strict=True):
@@ -40,7 +41,7 @@ def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs
     def replace(name: str, tensor: torch.Tensor) -> torch.Tensor:
         if name in saved:
             return saved[name].to(tensor.device)
-        options = [sizes.get(old, {old}) for old in (tensor.dtype, *tensor.shape)]
+        options: list[set[Any]] = [sizes.get(old, {old}) for old in (tensor.dtype, *tensor.shape)]
         if options == [{old} for old in (tensor.dtype, *tensor.shape)]:
             return tensor
         if not op._writes(name) or any(len(option) > 1 for option in options):
@@ -48,6 +49,6 @@ def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs
                 f"the file lacks {name}, and the case's does not fit the rest: save it too, or name the case"
             )
         dtype, *shape = (next(iter(option)) for option in options)
-        return tensor.new_zeros(shape, dtype=dtype)  # type: ignore[call-overload]
+        return tensor.new_zeros(shape, dtype=dtype)
 
     return map_tensors(replace, inputs)

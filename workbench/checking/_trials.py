@@ -63,7 +63,9 @@ class Trials:
 
     def stress(self, impl: Impl, launch: Launch) -> dict[str, str]:
         """The other layouts and, on a GPU, a side stream and a graph. Returns what was refused, and why."""
-        trials = {name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN}
+        trials: dict[str, Callable[[], object]] = {
+            name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN
+        }
         if any(tensor.is_cuda for tensor in tensors_in(self.inputs).values()):
             trials["side stream"] = functools.partial(self._on_side_stream, launch)
             trials["graph replay"] = functools.partial(self._replayed, launch)

@@ -36,7 +36,7 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Shown):
-    """`timer` and `cache` say how the times were taken. `recorded` is an earlier sweep on a GPU, for a run without one."""
+    """`timer` and `cache` say how the times were taken. Without a GPU, `recorded` may hold a sweep from one."""
 
     op: str
     machine: Machine

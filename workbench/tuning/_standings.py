@@ -35,7 +35,7 @@ class Standings:
         elif record["kind"] == "trial":
             key = identity(record["impl"], record["config"])
             fields = {"us": None, "cause": "", "reason": "", "status": ""}
-            update = {name: record.get(name, default) for name, default in fields.items()}
+            update: Record = {name: record.get(name, default) for name, default in fields.items()}
             self._trials[case][key] = dataclasses.replace(self._trials[case][key], **update)
         elif record["kind"] == "final":
             self._finals[case] = {identity(row["impl"], row["config"]): row["samples"] for row in record["finalists"]}

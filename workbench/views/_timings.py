@@ -59,5 +59,6 @@ def _line(row: dict[str, Any], varying: list[str], cache: str, is_first: bool) -
 def _summary(name: str, mean: float, rows: list[dict[str, Any]]) -> str:
     own = [row for row in rows if row["impl"] == name]
     ratios, at_floor = [row["ratio"] for row in own], sum(row["at_floor"] for row in own)
-    text = f"{name}: geometric mean {mean:.2f}x over {count(len(own), 'case')}, from {min(ratios):.2f}x to {max(ratios):.2f}x."
+    spread = f", from {min(ratios):.2f}x to {max(ratios):.2f}x" if len(own) > 1 else ""
+    text = f"{name}: geometric mean {mean:.2f}x over {count(len(own), 'case')}{spread}."
     return text + (f" Within 10% of the floor in {at_floor}: tuning those is pointless." if at_floor else "")

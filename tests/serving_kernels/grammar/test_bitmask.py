@@ -66,8 +66,12 @@ def test_no_rows(backend, device):
 
 
 @given(
-    st.sampled_from([33, 512, 1040, 1537]), st.sampled_from(FLOATS), st.sampled_from([0, 0, 3, 16]), st.booleans(), st.integers(0, 99)
-)  # fmt: skip
+    st.sampled_from([33, 512, 1040, 1537]),
+    st.sampled_from(FLOATS),
+    st.sampled_from([0, 0, 3, 16]),
+    st.booleans(),
+    st.integers(0, 99),
+)
 def test_both_kernel_paths_keep_allowed_bits_exactly(width, dtype, padding, sectors, seed):
     torch.manual_seed(seed)
     # Any bit pattern, NaN payloads included; and words that are empty, full and mixed.

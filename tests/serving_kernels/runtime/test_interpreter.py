@@ -78,5 +78,10 @@ def test_an_unknown_keyword_is_not_ignored():
 
 def test_importing_the_kernels_loads_nothing_heavy():
     heavy = ("triton", "cuda.bindings", "xgrammar", "transformers", "pandas", "plotly", "workbench")
-    script = f"import sys, torch; before = set(sys.modules); import serving_kernels; print(set({heavy}) & set(sys.modules) - before)"
+    script = f"""
+import sys, torch
+before = set(sys.modules)
+import serving_kernels
+print(set({heavy}) & set(sys.modules) - before)
+"""
     assert python("-c", script).stdout.strip() == "set()"
