@@ -14,9 +14,8 @@ def nothing(x, BLOCK: tl.constexpr, PDL: tl.constexpr):
 @triton.jit
 def read(x, BLOCK: tl.constexpr, PDL: tl.constexpr):
     await_previous_kernel(PDL)
-    pointers = x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(pointers)
-    tl.store(pointers, -values, values < 0)  # never true, but the compiler must keep the load
+    least = tl.min(tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int32, bitcast=True))
+    tl.store(x, 0.0, least < 0)  # never true, but the compiler must keep the load
 
 
 @triton.jit

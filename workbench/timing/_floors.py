@@ -31,17 +31,22 @@ class Floors:
 def measure_floors() -> Floors:
     from . import _floor_kernels as kernels
 
-    large = 2**30
-    cached = torch.cuda.get_device_properties().L2_cache_size * 3 // 8 // 2**16 * 2**16
+    launch_us = _fastest(kernels.nothing, 4096, "warm", [1024])
+
+    def gbps(kernel: Any, nbytes: int, cache: str) -> int:
+        return round(nbytes / (_fastest(kernel, nbytes, cache) - launch_us) / 1000)
+
+    # How much of L2 one kernel can keep using differs between cards.
+    l2_sizes = [torch.cuda.get_device_properties().L2_cache_size * n // 8 // 2**16 * 2**16 for n in (3, 4, 5)]
     return Floors(
-        launch_us=round(_fastest(kernels.nothing, 4096, "warm", [1024]), 3),
-        read_gbps=round(large / _fastest(kernels.read, large, "cold") / 1000),
-        write_gbps=round(large / _fastest(kernels.write, large, "cold") / 1000),
-        cached_gbps=round(cached / _fastest(kernels.read, cached, "warm") / 1000),
+        launch_us=round(launch_us, 3),
+        read_gbps=gbps(kernels.read, 2**30, "cold"),
+        write_gbps=gbps(kernels.write, 2**30, "cold"),
+        cached_gbps=max(gbps(kernels.read, nbytes, "warm") for nbytes in l2_sizes),
     )
 
 
-def _fastest(kernel: Any, nbytes: int, cache: str, blocks: Sequence[int] = (1024, 4096)) -> float:
+def _fastest(kernel: Any, nbytes: int, cache: str, blocks: Sequence[int] = (1024, 4096, 8192)) -> float:
     from serving_kernels.runtime._triton_kernels import launch_options
 
     def launch(x: torch.Tensor, block: int) -> None:

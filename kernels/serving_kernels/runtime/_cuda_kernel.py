@@ -1,5 +1,6 @@
 """A CUDA C++ kernel that takes torch tensors and compiles at first use."""
 
+import functools
 import math
 import os
 import re
@@ -30,6 +31,9 @@ _C_TYPES = {
 }
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _BLOCK_LIMITS = (1024, 1024, 64)
+
+
+_converter = functools.cache(_signature.Converter)
 
 
 class NoGpuError(RuntimeError):
@@ -101,7 +105,7 @@ class CudaKernel:
         if not target:
             raise NoGpuError(f"the CUDA kernel {self.name} needs tensors on a GPU, but they are on {device}")
         binary = self._binary(target, macros)
-        converted = _signature.convert(self.name, binary.parameters, args)
+        converted = _converter(self.name, binary.parameters)(args)
         if (run := dry_run.get()) is not None:
             run.compiled.append(Compiled(self.name, f"sm_{target}", binary.cubin))
         elif 0 not in grid:
@@ -127,7 +131,12 @@ class CudaKernel:
 
 
 def _macros(defines: Mapping[str, Define] | None) -> tuple[str, ...]:
-    return tuple(sorted(f"-D{name}={_macro_value(name, value)}" for name, value in (defines or {}).items()))
+    return _spelled(**(defines or {}))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)  # typed, because 1 and 1.0 are different macros
+def _spelled(**defines: Define) -> tuple[str, ...]:
+    return tuple(sorted(f"-D{name}={_macro_value(name, value)}" for name, value in defines.items()))
 
 
 def _macro_value(name: str, value: Define) -> int | float | str:
@@ -141,6 +150,8 @@ def _macro_value(name: str, value: Define) -> int | float | str:
 
 
 def _three(name: str, shape: Shape, limits: tuple[int, ...]) -> tuple[int, ...]:
+    if type(shape) is int and 0 <= shape <= limits[0]:
+        return shape, 1, 1
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"{name} has {len(sizes)} axes but must have 1 to 3")

@@ -12,7 +12,7 @@ _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 def _call(function: Any, *args: Any) -> Any:
     status, *results = function(*args)
-    if status != driver.CUresult.CUDA_SUCCESS:
+    if status:
         raise RuntimeError(f"{function.__name__} failed: {status.name}")
     return results[0] if results else None
 
@@ -36,6 +36,8 @@ class Function:
 
     def _in_context(self, function: Any, *args: Any) -> Any:
         # The calling thread may have another GPU current, or none yet.
+        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
+            return _call(function, *args)
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             return _call(function, *args)
@@ -52,7 +54,8 @@ class Function:
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = block
         config.sharedMemBytes = shared_bytes
-        config.hStream = torch.cuda.current_stream(self._device).cuda_stream
+        # As Triton and Inductor ask for it: torch.cuda.current_stream takes microseconds.
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
         if dependent:
             config.attrs, config.numAttrs = self._dependent, 1
         self._in_context(driver.cuLaunchKernelEx, config, self._function, args if args[0] else 0, 0)

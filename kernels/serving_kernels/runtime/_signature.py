@@ -7,6 +7,7 @@ garbage. The compiler knows the types: a template spells them as characters in a
 import ctypes
 import numbers
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,43 +60,63 @@ def parameter_codes(mangled_probe: str) -> tuple[str, ...]:
     return tuple(int(number).to_bytes(2).decode() for number in re.findall(r"Li(\d+)E", mangled_probe))
 
 
-def convert(entry: str, parameters: tuple[str, ...], args: tuple[Any, ...]) -> tuple[tuple, tuple]:
-    """The values and ctypes types that the driver takes."""
-    if len(args) != len(parameters):
-        raise TypeError(f"{entry} takes {len(parameters)} arguments but got {len(args)}")
-    values, types = [], []
-    for position, (code, arg) in enumerate(zip(parameters, args, strict=True), start=1):
+class Converter:
+    """Turns Python arguments into the values and ctypes types that the driver takes."""
+
+    def __init__(self, entry: str, parameters: tuple[str, ...]) -> None:
+        self._entry = entry
+        self._steps = [(_pointer if code[0] == "*" else _scalar)(code[1]) for code in parameters]
+        self._types = tuple(ctype for _, ctype in self._steps)
+
+    def __call__(self, args: tuple[Any, ...]) -> tuple[tuple, tuple]:
+        if len(args) != len(self._steps):
+            raise TypeError(f"{self._entry} takes {len(self._steps)} arguments but got {len(args)}")
+        values: list[int | float] = []
         try:
-            value, ctype = (_pointer if code[0] == "*" else _scalar)(code[1], arg)
+            for (convert, _), arg in zip(self._steps, args, strict=True):
+                values.append(convert(arg))
         except (TypeError, ValueError) as error:
-            raise type(error)(f"argument {position} of {entry} {error}") from None
-        values.append(value)
-        types.append(ctype)
-    return tuple(values), tuple(types)
+            raise type(error)(f"argument {len(values) + 1} of {self._entry} {error}") from None
+        return tuple(values), self._types
 
 
-def _pointer(code: str, arg: Any) -> tuple[int, Any]:
-    if arg is None:
-        return 0, ctypes.c_void_p
-    if not isinstance(arg, torch.Tensor):
-        raise TypeError(f"is a pointer and needs a tensor or None, but got {type(arg).__name__}")
-    if code in _BY_CODE:
-        name, dtype, _ = _BY_CODE[code]
-        # Bit masks are signed in torch and unsigned in C, so integers need only agree in width.
-        same_integers = not (dtype.is_floating_point or arg.is_floating_point())
-        if arg.dtype != dtype and not (same_integers and arg.itemsize == dtype.itemsize):
-            raise TypeError(f"is {name}* but the tensor is {arg.dtype}")
-    return arg.data_ptr(), ctypes.c_void_p
+def _pointer(code: str) -> tuple[Callable[[Any], Any], Any]:
+    name, dtype, _ = _BY_CODE.get(code, ("void", None, None))
+
+    def convert(arg: Any) -> int:
+        if arg is None:
+            return 0
+        if not isinstance(arg, torch.Tensor):
+            raise TypeError(f"is a pointer and needs a tensor or None, but got {type(arg).__name__}")
+        if dtype is not None and arg.dtype is not dtype:
+            # Bit masks are signed in torch and unsigned in C, so integers need only agree in width.
+            are_integers = not (dtype.is_floating_point or arg.is_floating_point())
+            if not (are_integers and arg.itemsize == dtype.itemsize):
+                raise TypeError(f"is {name}* but the tensor is {arg.dtype}")
+        return arg.data_ptr()
+
+    return convert, ctypes.c_void_p
 
 
-def _scalar(code: str, arg: Any) -> tuple[int | float, Any]:
-    if code not in _BY_CODE or _BY_CODE[code][2] is None:
+def _scalar(code: str) -> tuple[Callable[[Any], Any], Any]:
+    name, dtype, ctype = _BY_CODE.get(code, ("", torch.float32, None))
+
+    def unsupported(arg: Any) -> None:
         raise TypeError("has a type that Python cannot pass: use pointers, integers, float, double or bool")
-    name, dtype, ctype = _BY_CODE[code]
-    if dtype.is_floating_point and isinstance(arg, (float, numbers.Real)):
-        return float(arg), ctype
-    if not isinstance(arg, (int, numbers.Integral)):
-        raise TypeError(f"is {name} but got {type(arg).__name__}")
-    if ctype(arg).value != arg:
-        raise ValueError(f"is {name}, which cannot hold {arg}")
-    return int(arg), ctype
+
+    def real(arg: Any) -> float:
+        if not isinstance(arg, (float, numbers.Real)):
+            raise TypeError(f"is {name} but got {type(arg).__name__}")
+        return float(arg)
+
+    def integer(arg: Any) -> int:
+        if not isinstance(arg, (int, numbers.Integral)):
+            raise TypeError(f"is {name} but got {type(arg).__name__}")
+        if not low <= arg <= high:
+            raise ValueError(f"is {name}, which cannot hold {arg}")
+        return int(arg)
+
+    if ctype is None or dtype.is_floating_point:
+        return real if ctype else unsupported, ctype
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return integer, ctype

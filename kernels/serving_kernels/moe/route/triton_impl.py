@@ -1,5 +1,7 @@
 """`topk_route` in Triton: one warp scores, selects and post-processes a few tokens."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -76,6 +78,11 @@ def _route(
     if RULE.renormalize:
         weights = weights / (tl.sum(weights, 1, keep_dims=True) + 1e-20)
     finish_routing(replace_nan(weights * scale, 0.0), ids, rows, tokens, live_tokens, post, STEPS)
+
+
+def untuned(case: dict[str, Any]) -> dict[str, Any]:
+    # A GPU starts about one block a nanosecond, which limits a large batch at one token a block.
+    return {"ROWS": 2 if case["tokens"] > 2048 else 1}
 
 
 def topk_route(
