@@ -6,12 +6,4 @@ from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
 from .moe.route import topk_route
 
-__all__ = [
-    "PostProcess",
-    "Routing",
-    "apply_bitmask",
-    "runtime",
-    "sum_reduce",
-    "topk_postprocess",
-    "topk_route",
-]
+__all__ = ["PostProcess", "Routing", "apply_bitmask", "runtime", "sum_reduce", "topk_postprocess", "topk_route"]

@@ -1,6 +1,5 @@
 """Argument checks that the public functions share. Each error names the argument."""
 
-import math
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -9,14 +8,11 @@ import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 def tensor(
-    name: str,
-    value: Any,
-    dtypes: Collection[torch.dtype],
-    dims: Collection[int],
-    device: torch.device | None = None,
+    name: str, value: Any, dtypes: Collection[torch.dtype], dims: Collection[int], device: torch.device | None = None
 ) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is {type(value).__name__} but must be a tensor")
@@ -42,6 +38,12 @@ def distinct_rows(name: str, value: torch.Tensor) -> None:
         raise ValueError(f"{name} is written, but its rows overlap: stride {value.stride(0)}, width {value.shape[1]}")
 
 
+def mark_written(value: torch.Tensor) -> None:
+    """So that autograd refuses a backward pass through what a kernel has overwritten."""
+    if value.requires_grad:
+        torch.autograd.graph.increment_version(value)
+
+
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str = "") -> int:
     """`bound` says where `high` comes from."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
@@ -54,8 +56,8 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str =
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} is {type(value).__name__} but must be a number")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} is {value} but must be finite")
+    if not abs(value) <= _LARGEST_FP32:
+        raise ValueError(f"{name} is {value} but must be finite in fp32")
     return float(value)
 
 

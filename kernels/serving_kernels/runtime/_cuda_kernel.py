@@ -100,6 +100,8 @@ class CudaKernel:
         grid, block = _three("grid", grid, _GRID_LIMITS), _three("block", block, _BLOCK_LIMITS)
         if not 1 <= math.prod(block) <= 1024:
             raise ValueError(f"block has {math.prod(block)} threads but must have 1 to 1024")
+        if shared_bytes < 0:
+            raise ValueError(f"shared_bytes is {shared_bytes} but must not be negative")
         device = self._device_of(args)
         target, macros = capability(device), _macros(defines)
         if not target:
@@ -117,8 +119,7 @@ class CudaKernel:
 
     def _binary(self, target: int, macros: tuple[str, ...]) -> Binary:
         if (binary := self._binaries.get((target, macros))) is None:
-            options = (*self._options, *macros)
-            program = Program(self.source, self._filename, self.name, self._headers, options, target)
+            program = Program(self.source, self._filename, self.name, self._headers, macros, self._options, target)
             binary = self._binaries[target, macros] = _cache.load_or_build(program)
         return binary
 
@@ -131,12 +132,14 @@ class CudaKernel:
 
 
 def _macros(defines: Mapping[str, Define] | None) -> tuple[str, ...]:
-    return _spelled(**(defines or {}))
+    defines = defines or {}
+    # As keys, 0.0 and -0.0 are equal.
+    return (_spelled.__wrapped__ if float in map(type, defines.values()) else _spelled)(**defines)
 
 
-@functools.lru_cache(maxsize=4096, typed=True)  # typed, because 1 and 1.0 are different macros
+@functools.lru_cache(maxsize=4096, typed=True)
 def _spelled(**defines: Define) -> tuple[str, ...]:
-    return tuple(sorted(f"-D{name}={_macro_value(name, value)}" for name, value in defines.items()))
+    return tuple(sorted(f"{name} {_macro_value(name, value)}" for name, value in defines.items()))
 
 
 def _macro_value(name: str, value: Define) -> int | float | str:
@@ -168,6 +171,6 @@ def _three(name: str, shape: Shape, limits: tuple[int, ...]) -> tuple[int, ...]:
 def _refuse_outside_files(texts: list[str], options: tuple[str, ...]) -> None:
     """A file that the cache key does not cover would leave stale code behind when it is edited."""
     found = [option for option in options if re.match(r"-I|--?include|--?pre-include", option)]
-    found += [line for text in texts for line in re.findall(r'(?m)^\s*(#\s*include\s*["<]/.*)', text)]
+    found += [line for text in texts for line in re.findall(r'(?m)^\s*(#\s*include(?:\s*["<]/|\s+\w).*)', text)]
     if found:
         raise ValueError(f"{found[0]} reads files that the cache cannot watch; pass their text in headers")

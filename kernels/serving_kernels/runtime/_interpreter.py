@@ -11,6 +11,7 @@ import inspect
 import itertools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,6 +27,8 @@ from . import _arithmetic, _bounds
 language_lock = threading.RLock()
 
 _LAUNCH_OPTIONS = {option.name for option in dataclasses.fields(CUDAOptions)}
+_NAMES_IN_REWRITES = ("interpreter_semantic", "_InterpreterComparison")
+_rewritten: weakref.WeakKeyDictionary[types.FunctionType, types.CodeType] = weakref.WeakKeyDictionary()
 
 
 def is_on_cpu(values: Iterable[Any]) -> bool:
@@ -56,7 +59,7 @@ def run(
     constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
     with _interpreted_language() as patches:
         _bounds.enforce(patches, kernel.fn.__name__, dict(_tensors(bound.arguments.items())))
-        values = {k: v if k in constants else interpreter._implicit_cvt(v) for k, v in bound.arguments.items()}
+        values = {k: v if k in constants else _as_value(v) for k, v in bound.arguments.items()}
         program = _as_python(kernel)
         interpreter.interpreter_builder.set_grid_dim(*sizes)
         for index in itertools.product(*map(range, sizes)):
@@ -64,8 +67,28 @@ def run(
             program(**values)
 
 
+def _as_value(argument: Any) -> Any:
+    """A float becomes fp32, as in a real launch. Triton's own conversion leaves it a Python number."""
+    if isinstance(argument, float):
+        return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+    if isinstance(argument, tuple):
+        return interpreter._tuple_create(argument, map(_as_value, argument))
+    return interpreter._implicit_cvt(argument)
+
+
 def _as_python(kernel: Any) -> Callable[..., Any]:
-    return interpreter.InterpretedFunction(kernel.fn).rewrite()
+    """Triton's rewrite of the kernel. It gets globals of its own, or Triton would add 60 names to the notebook's."""
+    function = kernel.fn
+    cells = dict(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
+    scope = function.__globals__ | cells
+    if function not in _rewritten:
+        clone = types.FunctionType(function.__code__, dict(scope), closure=function.__closure__)
+        _rewritten[function] = interpreter.FunctionRewriter(clone).rewrite_ast().__code__
+    code = _rewritten[function]
+    added = {name: getattr(interpreter, name) for name in _NAMES_IN_REWRITES if hasattr(interpreter, name)}
+    program = types.FunctionType(code, scope | added, argdefs=function.__defaults__)
+    program.__kwdefaults__ = function.__kwdefaults__
+    return program
 
 
 def _call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:

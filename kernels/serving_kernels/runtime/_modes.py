@@ -1,6 +1,7 @@
 """Run launchers somewhere other than on a GPU: in the interpreter, or through the compiler alone."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,13 +19,10 @@ def interpret(on_launch: Callable[[str, tuple[int, ...]], None] | None = None) -
     """
     from . import _interpreter, _redirect
 
-    def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
-        if dry_run.get() is not None or not _interpreter.is_on_cpu([*args, *kwargs.values()]):
-            return False
-        _interpreter.run(kernel, grid, args, kwargs, on_launch)
-        return True
+    def applies(values: list[Any]) -> bool:
+        return dry_run.get() is None and _interpreter.is_on_cpu(values)
 
-    with _redirect.launches_to(handle):
+    with _redirect.launches_to(_redirect.Diversion(applies, functools.partial(_interpreter.run, on_launch=on_launch))):
         yield
 
 
@@ -38,13 +36,12 @@ def compile_only(arch: str = "sm_90") -> Iterator[list[Compiled]]:
 
     run = DryRun(parse_arch(arch))
 
-    def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         run.compiled.append(_offline.compile_launch(kernel, args, kwargs, run.capability))
-        return True
 
     token = dry_run.set(run)
     try:
-        with _redirect.launches_to(handle):
+        with _redirect.launches_to(_redirect.Diversion(lambda _: dry_run.get() is run, handle)):
             yield run.compiled
     finally:
         dry_run.reset(token)
@@ -53,7 +50,8 @@ def compile_only(arch: str = "sm_90") -> Iterator[list[Compiled]]:
 def warm_up(step: Callable[[int], object], *, max_tokens: int = 16384, arch: str | None = None) -> list[Compiled]:
     """Fill the disk caches with every kernel that `step(tokens)` needs, from 1 to `max_tokens` tokens.
 
-    Nothing runs, so `step` may use "meta" tensors. `arch` defaults to this machine's GPU.
+    Nothing runs, so `step` may use "meta" tensors; give them the strides and offsets of the real ones.
+    `arch` defaults to this machine's GPU.
     """
     if max_tokens < 1:
         raise ValueError(f"max_tokens is {max_tokens} but must be at least 1")

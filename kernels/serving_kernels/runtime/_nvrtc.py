@@ -22,6 +22,7 @@ class Program:
     filename: str
     entry: str
     headers: tuple[tuple[str, str], ...]
+    macros: tuple[str, ...]
     options: tuple[str, ...]
     capability: int
 
@@ -56,7 +57,9 @@ def build(program: Program) -> Binary:
 
     names = [name.encode() for name, _ in program.headers]
     texts = [text.encode() for _, text in program.headers]
-    source = f"{program.source}\n{PROBE}".encode()
+    # Not -D options: those also reach NVRTC's built-in header, where a macro named T breaks templates.
+    macros = "".join(f"#define {macro}\n" for macro in program.macros)
+    source = f"{macros}#line 1\n{program.source}\n{PROBE}".encode()
     (handle,) = _call(nvrtc.nvrtcCreateProgram, source, program.filename.encode(), len(names), texts, names)
     try:
         expressions = [program.entry.encode(), probe_expression(program.entry).encode()]
@@ -75,6 +78,8 @@ def build(program: Program) -> Binary:
             raise CompileError(_explain(program, log.rstrip(b"\0").decode(errors="replace")))
         symbol, probe = (_call(nvrtc.nvrtcGetLoweredName, handle, e)[0].decode() for e in expressions)
         cubin = _read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if not cubin:
+            raise CompileError(f"the options {list(program.options)} make NVRTC produce no machine code")
         return Binary(cubin, symbol, parameter_codes(probe))
     finally:
         nvrtc.nvrtcDestroyProgram(handle)

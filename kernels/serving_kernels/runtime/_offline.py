@@ -1,5 +1,6 @@
 """Compile a Triton launch for a GPU that need not be there, specialised as the real launch would be."""
 
+import warnings
 from typing import Any
 
 import triton
@@ -21,7 +22,9 @@ def compile_launch(kernel: Any, args: tuple, kwargs: dict[str, Any], capability:
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
     }
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+    with warnings.catch_warnings():  # about a default of Triton's, which a real launch warns of too
+        warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+        options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
     with language_lock:
         source = ASTSource(kernel, signature, constants, hints)
         compiled = triton.compile(source, target=target, options=options.__dict__)

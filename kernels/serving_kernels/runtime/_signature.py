@@ -32,27 +32,27 @@ _TYPES: dict[str, tuple[str, torch.dtype, Any]] = {
 }
 _BY_CODE = {code: (name, dtype, ctype) for name, (code, dtype, ctype) in _TYPES.items()}
 
+# Every name has a prefix, because the user's macros are in force here.
 _CODES = "\n".join(
-    f"template <> struct code<{name}> {{ enum {{ kind = '=', value = '{code}' }}; }};"
+    f"template <> struct sk_code<{name}> {{ enum {{ sk_kind = '=', sk_type = '{code}' }}; }};"
     for name, (code, _, _) in _TYPES.items()
 )
 PROBE = f"""
 struct __half;
 struct __nv_bfloat16;
-namespace sk_probe {{
-template <class T> struct code {{ enum {{ kind = '=', value = '?' }}; }};
+template <class sk_T> struct sk_code {{ enum {{ sk_kind = '=', sk_type = '?' }}; }};
 {_CODES}
-template <class T> struct code<const T> : code<T> {{}};
-template <class T> struct code<T*> {{ enum {{ kind = '*', value = code<T>::value }}; }};
-template <int... C> struct list {{}};
-template <class... A> __device__ list<(code<A>::kind * 256 + code<A>::value)...> describe(void (*)(A...));
-template <class L> __device__ char signature;
-}}
+template <class sk_T> struct sk_code<const sk_T> : sk_code<sk_T> {{}};
+template <class sk_T> struct sk_code<sk_T*> {{ enum {{ sk_kind = '*', sk_type = sk_code<sk_T>::sk_type }}; }};
+template <int... sk_codes> struct sk_list {{}};
+template <class... sk_T>
+__device__ sk_list<(sk_code<sk_T>::sk_kind * 256 + sk_code<sk_T>::sk_type)...> sk_describe(void (*)(sk_T...));
+template <class sk_T> __device__ char sk_signature;
 """
 
 
 def probe_expression(entry: str) -> str:
-    return f"&sk_probe::signature<decltype(sk_probe::describe(&{entry}))>"
+    return f"&sk_signature<decltype(sk_describe(&{entry}))>"
 
 
 def parameter_codes(mangled_probe: str) -> tuple[str, ...]:

@@ -117,11 +117,7 @@ def test_more_rows_than_a_grid_axis():
     ("change", "error", "message"),
     [
         ({"bitmask": torch.zeros(3, 2, dtype=torch.int64)}, TypeError, "bitmask is torch.int64"),
-        (
-            {"bitmask": torch.zeros(2, 2, dtype=torch.int32)},
-            ValueError,
-            "bitmask has 2 rows but logits has 3",
-        ),
+        ({"bitmask": torch.zeros(2, 2, dtype=torch.int32)}, ValueError, "bitmask has 2 rows but logits has 3"),
         ({"bitmask": torch.zeros(3, 2, dtype=torch.int32, device="meta")}, ValueError, "bitmask is on meta"),
         ({"vocab_size": 41}, ValueError, "vocab_size is 41 but must be 0 to 40"),
         ({"indices": [0, 3]}, ValueError, r"indices\[1\] is 3"),
@@ -135,3 +131,10 @@ def test_bad_arguments_are_named_and_change_nothing(change, error, message):
     with pytest.raises(error, match=message):
         sk.apply_bitmask(**{"logits": logits, "bitmask": torch.zeros(3, 2, dtype=torch.int32)} | change)
     assert not logits.any()
+
+
+def test_autograd_notices_the_write():
+    logits = torch.zeros(1, 32, requires_grad=True).exp()
+    sk.apply_bitmask(logits, torch.ones(1, 1, dtype=torch.int32), backend="triton")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        logits.sum().backward()

@@ -22,13 +22,7 @@ def apply(ids, device, backend, **steps):
 def test_every_step_in_order(backend, device):
     steps = {"to_physical": [4, 0, 3, 1], "live_tokens": [2], "load": [10, 0, 0, 0, 0]}
     routing, post = apply(
-        [[0, 2], [3, 0], [1, 2]],
-        device,
-        backend,
-        physical_experts=5,
-        shared_experts=2,
-        shared_weight=0.25,
-        **steps,
+        [[0, 2], [3, 0], [1, 2]], device, backend, physical_experts=5, shared_experts=2, shared_weight=0.25, **steps
     )
     assert routing.logical_ids.tolist() == [[0, 2], [3, 0], [1, 2]]
     assert routing.ids.tolist() == [[4, 3, 5, 6], [1, 4, 5, 6], [-1] * 4]
@@ -52,14 +46,7 @@ def test_rows_take_turns_over_replicas(backend, device):
 @backends
 def test_shared_experts_per_rank(backend, device):
     routing, post = apply(
-        [[3, 4], [-1, 7]],
-        device,
-        backend,
-        physical_experts=8,
-        shared_experts=1,
-        ep_rank=1,
-        ep_size=2,
-        load=[0] * 8,
+        [[3, 4], [-1, 7]], device, backend, physical_experts=8, shared_experts=1, ep_rank=1, ep_size=2, load=[0] * 8
     )
     assert routing.ids.tolist() == [[3, 5, 9], [-1, 8, 9]]
     assert post.load.nonzero().flatten().tolist() == [3, 4, 7]
@@ -78,10 +65,7 @@ def test_the_scale_leaves_the_shared_weight_alone(backend, device, scale, shared
 @backends
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_results_share_no_memory_with_inputs_or_each_other(backend, device, dtype):
-    weights, ids = (
-        torch.rand(3, 2, device=device).to(dtype),
-        torch.ones(3, 2, dtype=torch.int32, device=device),
-    )
+    weights, ids = (torch.rand(3, 2, device=device).to(dtype), torch.ones(3, 2, dtype=torch.int32, device=device))
     routing = sk.topk_postprocess(weights, ids, sk.PostProcess(), backend=backend)
     assert torch.equal(routing.weights, weights.float())
     assert len({t.data_ptr() for t in (weights, ids, *routing)}) == 5
@@ -90,11 +74,7 @@ def test_results_share_no_memory_with_inputs_or_each_other(backend, device, dtyp
 @given(st.integers(1, 9), st.integers(1, 5), st.integers(-1, 10), st.integers(0, 3), st.booleans(), st.booleans())
 def test_fused_equals_alone_equals_reference(tokens, top_k, live, shared, replicated, per_rank):
     with torch.device(DEVICE):
-        logits, table, counts = (
-            torch.randn(tokens, 6),
-            torch.randperm(12).view(6, 2),
-            torch.randint(1, 3, (6,)),
-        )
+        logits, table, counts = (torch.randn(tokens, 6), torch.randperm(12).view(6, 2), torch.randint(1, 3, (6,)))
         posts = [
             sk.PostProcess(
                 12, table if replicated else table[:, 0].int(), counts if replicated else None, torch.tensor(live),
@@ -170,3 +150,9 @@ def test_bad_steps_are_named(steps, message):
 def test_weights_and_ids_must_agree():
     with pytest.raises(ValueError, match=r"ids has shape \[2, 3\] but weights has \[2, 2\]"):
         sk.topk_postprocess(torch.zeros(2, 2), torch.zeros(2, 3, dtype=torch.int32), sk.PostProcess())
+
+
+@backends
+def test_an_id_past_32_bits_does_not_wrap_into_an_expert(backend, device):
+    routing, _ = apply([[2**32 + 1, 1]], device, backend)
+    assert routing.ids.tolist() == routing.logical_ids.tolist() == [[-1, 1]]

@@ -75,10 +75,7 @@ def test_the_whole_grid(dtype, top_k):
         wb.assert_close(expected, x.double().sum(1) * scale)
         for backend in ("triton", "cuda", "auto"):
             out = torch.full_like(expected, math.nan)
-            assert torch.equal(sk.sum_reduce(x, scale=scale, out=out, backend=backend), expected), (
-                x.shape,
-                backend,
-            )
+            assert torch.equal(sk.sum_reduce(x, scale=scale, out=out, backend=backend), expected), (x.shape, backend)
 
 
 @pytest.mark.gpu
@@ -141,12 +138,7 @@ def test_runs_on_the_tensors_own_device(backend):
 
 def test_loads_are_as_wide_as_the_layout_allows():
     x, out = torch.empty(4, 2, 64, dtype=torch.bfloat16), torch.empty(4, 64, dtype=torch.bfloat16)
-    layouts = [
-        (x, out),
-        (x[..., :60], out[:, :60]),
-        (shifted(x, offset=2)[0], out),
-        (x, shifted(out, padding=1)[0]),
-    ]
+    layouts = [(x, out), (x[..., :60], out[:, :60]), (shifted(x, offset=2)[0], out), (x, shifted(out, padding=1)[0])]
     assert [cuda_impl._load_width(*layout) for layout in layouts] == [8, 4, 2, 1]
 
 
@@ -167,3 +159,11 @@ def test_loads_are_as_wide_as_the_layout_allows():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         sk.sum_reduce(**{"x": torch.zeros(2, 2, 8)} | change)
+
+
+def test_out_may_share_a_buffer_with_x_but_not_overlap_it():
+    buffer = torch.ones(3, 3, 4)
+    assert sk.sum_reduce(buffer[:, :2], out=buffer[:, 2]).tolist() == [[2] * 4] * 3
+    for out in (buffer.view(9, 4)[3:6], buffer[:, 1]):
+        with pytest.raises(ValueError, match="out overlaps x"):
+            sk.sum_reduce(buffer[:, :2], out=out)

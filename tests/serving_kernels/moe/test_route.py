@@ -92,13 +92,7 @@ def rules(draw):
     top_k = draw(st.integers(1, min(10, top_groups * size)))
     scoring = draw(st.sampled_from(["softmax", "sigmoid", "sqrtsoftplus"]))
     rule = Rule(
-        top_k,
-        scoring,
-        groups,
-        top_groups,
-        draw(st.booleans()),
-        2.5,
-        draw(st.sampled_from([0.0, 0.0, 5.0, 30.0])),
+        top_k, scoring, groups, top_groups, draw(st.booleans()), 2.5, draw(st.sampled_from([0.0, 0.0, 5.0, 30.0]))
     )
     return rule, groups * size
 
@@ -145,8 +139,7 @@ def test_matches_the_deepseek_v3_router_of_transformers(backend):
     )  # fmt: skip
     dense = torch.zeros(4, 256)
     torch.testing.assert_close(
-        dense.scatter(1, ours.ids.long().cpu(), ours.weights.cpu()),
-        dense.scatter(1, their_ids, their_weights),
+        dense.scatter(1, ours.ids.long().cpu(), ours.weights.cpu()), dense.scatter(1, their_ids, their_weights)
     )
 
 
@@ -177,3 +170,9 @@ def test_matches_the_deepseek_v3_router_of_transformers(backend):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         sk.topk_route(**{"logits": torch.zeros(2, 10), "top_k": 2} | change)
+
+
+@backends
+def test_sqrt_softplus_keeps_tiny_scores(backend, device):
+    weights = route([[-80, -81, -200]], 2, device, scoring="sqrtsoftplus", renormalize=False, backend=backend).weights
+    assert weights.tolist()[0] == pytest.approx([math.exp(-40), math.exp(-40.5)], rel=1e-4, abs=0)

@@ -60,7 +60,14 @@ def test_headers_and_the_compiler_are_part_of_the_key(cache, builds, monkeypatch
     assert len(builds) == 3
 
 
-@pytest.mark.parametrize("change", [{"options": ["-I/usr/include"]}, {"source": '#include "/tmp/a.h"' + SOURCE}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"options": ["-I/usr/include"]},
+        {"source": '#include "/tmp/a.h"' + SOURCE},
+        {"source": "#include NAMED" + SOURCE},
+    ],
+)
 def test_files_that_the_key_cannot_cover_are_refused(change):
     with pytest.raises(ValueError, match="pass their text in headers"):
         compiled(**change)
@@ -192,3 +199,18 @@ for tokens in range(1, 71):
 assert before and binaries() == before
 """
     python("-c", script)
+
+
+@pytest.mark.parametrize("name", ["A", "C", "L", "T", "N", "value", "list"])
+def test_any_macro_name_works(name):
+    assert CudaKernel(f"__global__ void k(float* x) {{ x[0] = {name}; }}", "k").compile(defines={name: 4}).cubin
+
+
+def test_the_two_zeros_are_different_macros():
+    kernel = CudaKernel("__global__ void k(float* x) { x[0] = V; }", "k")
+    assert kernel.compile(defines={"V": 0.0}) != kernel.compile(defines={"V": -0.0})
+
+
+def test_options_that_give_no_machine_code_are_refused():
+    with pytest.raises(CompileError, match="no machine code"):
+        compiled(options=["-dlto"])

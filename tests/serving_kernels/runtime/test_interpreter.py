@@ -85,3 +85,34 @@ import serving_kernels
 print(set({heavy}) & set(sys.modules) - before)
 """
     assert python("-c", script).stdout.strip() == "set()"
+
+
+@triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 4})], key=[])
+@triton.jit
+def _scale(x, out, factor, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)) * factor)
+
+
+def test_an_autotuned_kernel_runs_its_first_config_and_floats_are_fp32():
+    x, out = torch.tensor([60000, 3], dtype=torch.float16), torch.zeros(2)
+    with interpret():
+        _scale[(1,)](x, out, 2.5)
+    assert out.tolist() == [150000, 7.5]
+    assert "np" not in globals()
+
+
+def test_the_innermost_architecture_counts():
+    with compile_only("sm_90") as outer, compile_only("sm_80") as inner:
+        _scale[(1,)](torch.ones(2), torch.ones(2), 2.5)
+    assert (outer, [kernel.arch for kernel in inner]) == ([], ["sm_80"])
+
+
+def test_a_grid_that_a_gpu_would_refuse_is_refused():
+    with compile_only(), pytest.raises(ValueError, match="stop at 65535"):
+        _copy[(1, 70_000)](torch.ones(8), torch.ones(8), 0, 8)
+
+
+def test_tritons_own_switch_gets_advice(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(RuntimeError, match="unset it and restart"), interpret():
+        pass

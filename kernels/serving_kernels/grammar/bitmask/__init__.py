@@ -53,6 +53,7 @@ def apply_bitmask(
         raise ValueError(f"bitmask has {len(bitmask)} rows but logits has {len(logits)}; pass indices to pick rows")
     if tail == "keep":
         logits = logits[:, :vocab_size]
+    check.mark_written(logits)
     _backends.run(backend, logits.device, logits, bitmask, vocab_size, indices)
 
 

@@ -6,6 +6,7 @@ from ._types import PostProcess, Routing
 
 
 def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> Routing:
+    ids = torch.where(ids == ids.int(), ids, -1)  # an id too large for int32 must not wrap into a real one
     logical_ids = ids.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
     weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
     rows = torch.arange(len(ids), device=ids.device)[:, None]

@@ -115,17 +115,13 @@ def _postprocess(
     live_tokens = live_rows(tokens, post, STEPS)
     tile_weights = tl.load(weights + rows.to(tl.int64) * weights_stride + columns, routed).to(tl.float32)
     tile_ids = tl.load(ids + rows.to(tl.int64) * ids_stride + columns, routed)
+    if tile_ids.dtype == tl.int64:
+        tile_ids = tl.where(tile_ids == tile_ids.to(tl.int32), tile_ids, -1).to(tl.int32)
     finish_routing(tile_weights, tile_ids, rows, tokens, live_tokens, post, STEPS)
 
 
 def topk_postprocess(
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-    post: PostProcess,
-    *,
-    ROWS: int = 16,
-    num_warps: int = 4,
-    PDL: bool = True,
+    weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, *, ROWS: int = 16, num_warps: int = 4, PDL: bool = True
 ) -> Routing:
     tokens, top_k = ids.shape
     out = empty_routing(ids, top_k, post)

@@ -17,6 +17,17 @@ def _case(x: torch.Tensor, out: torch.Tensor, scale: float) -> dict[str, Value]:
 _backends = Backends("sum_reduce", __name__, untuned="cuda", case=_case)
 
 
+def _overlap(x: torch.Tensor, out: torch.Tensor) -> bool:
+    (tokens, top_k, hidden), (token_stride, slot_stride, _) = x.shape, x.stride()
+    offset = (out.data_ptr() - x.data_ptr()) // x.itemsize
+    token_span, out_stride = (top_k - 1) * slot_stride + hidden, out.stride(0)
+    if not -((tokens - 1) * out_stride + hidden) < offset < (tokens - 1) * token_stride + token_span:
+        return False
+    # Each row of `out` may also lie in the gap after a token's slots.
+    in_gaps = out_stride == token_stride > 0 and token_span <= offset % token_stride <= token_stride - hidden
+    return not (in_gaps or x.is_meta or x.numel() == 0)
+
+
 def sum_reduce(
     x: torch.Tensor, *, scale: float = 1.0, out: torch.Tensor | None = None, backend: str = "auto"
 ) -> torch.Tensor:
@@ -35,5 +46,8 @@ def sum_reduce(
         if out.shape != (tokens, hidden):
             raise ValueError(f"out has shape {list(out.shape)} but x reduces to {[tokens, hidden]}")
         check.distinct_rows("out", out)
+        if _overlap(x, out):
+            raise ValueError("out overlaps x, so a sum could overwrite slots that are still to be read")
+        check.mark_written(out)
     _backends.run(backend, x.device, x, out, scale)
     return out

@@ -48,5 +48,5 @@ def score(z, largest, total, SCORING: tl.constexpr):
     elif SCORING == "sigmoid":
         scores = 1.0 / (1.0 + tl.exp(-z))
     else:
-        scores = tl.sqrt(_softplus(z))
+        scores = tl.sqrt_rn(_softplus(z))  # tl.sqrt flushes tiny inputs to 0
     return scores
