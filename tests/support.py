@@ -42,10 +42,7 @@ def shifted(tensor, padding=0, offset=0, fill=7):
     """A copy with longer rows or a later start, and the buffer that it lies in."""
     *rows, width = tensor.shape
     buffer = torch.full(
-        (offset + torch.Size(rows).numel() * (width + padding) + 8,),
-        fill,
-        dtype=tensor.dtype,
-        device=tensor.device,
+        (offset + torch.Size(rows).numel() * (width + padding) + 8,), fill, dtype=tensor.dtype, device=tensor.device
     )
     view = buffer[offset:-8].view(*rows, width + padding)[..., :width]
     return view.copy_(tensor), buffer

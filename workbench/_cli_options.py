@@ -17,8 +17,7 @@ Cases = Annotated[
     list[str] | None, typer.Option("--case", "-c", metavar="NAME=VALUE[,VALUE]", help="Narrow the cases.")
 ]
 OpsFile = Annotated[
-    Path | None,
-    typer.Option("--file", exists=True, dir_okay=False, help="Take the ops from this Python file."),
+    Path | None, typer.Option("--file", exists=True, dir_okay=False, help="Take the ops from this Python file.")
 ]
 JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Save the results here.")]
 
@@ -62,11 +61,7 @@ def _ops_in(file: Path) -> dict[str, Op]:
 
 
 def selections(
-    names: list[str] | None,
-    file: Path | None,
-    impls: list[str] | None,
-    cases: list[str] | None,
-    configs: bool = False,
+    names: list[str] | None, file: Path | None, impls: list[str] | None, cases: list[str] | None, configs: bool = False
 ) -> list[tuple[Op, list[Op | Impl], dict[str, Any]]]:
     """Each op, its targets and its narrowing. An op that the options do not fit is passed over, unless named."""
     wanted, ops, chosen = assignments(cases), selected_ops(names, file), []

@@ -104,10 +104,7 @@ def abilities() -> Iterator[Ability]:
     yield _attempt("run Triton on the CPU", _interpreter, _REINSTALL, required=True)
     yield _attempt("compile Triton", lambda: _compiler("triton"), _REINSTALL, required=True)
     yield _attempt(
-        "compile CUDA C++",
-        lambda: _compiler("cuda"),
-        "pip install cuda-bindings nvidia-cuda-nvrtc",
-        required=True,
+        "compile CUDA C++", lambda: _compiler("cuda"), "pip install cuda-bindings nvidia-cuda-nvrtc", required=True
     )
     has_driver = shutil.which("nvidia-smi") is not None
     remedy = "install a CUDA build of torch that suits the driver" if has_driver else "use a machine with an NVIDIA GPU"

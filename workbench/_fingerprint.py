@@ -1,62 +1,80 @@
-"""A hash of a function and of everything it reaches: kernels, helpers, CUDA source and constants.
-
-It is the same in every process and on every supported Python, and ignores Python's comments, docstrings
-and layout. Installed libraries count by name alone; their versions are recorded apart.
-"""
+"""Hashes of a function and of everything it reaches: kernels, helpers, CUDA source and constants."""
 
 import ast
+import contextlib
 import dataclasses
 import dis
 import functools
 import hashlib
-import inspect
+import importlib
 import re
 import sys
-import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from serving_kernels.runtime import CudaKernel
+from serving_kernels.runtime._backends import Backends
 
-from ._machine import distributions
 from ._op import Impl, Op
+from ._origins import is_installed, syntax_of
 from ._tensors import bits
 
 
 def fingerprint(*roots: Any) -> str:
-    digest = hashlib.sha256()
-    for part in _Walk(roots).parts(roots):
-        digest.update(part.encode() + b"\0")
-    return digest.hexdigest()[:16]
+    """The same on every machine and supported Python. It ignores Python's comments, docstrings and layout."""
+    return _digest(_Walk(roots, exact=False).parts(roots))[:16]
+
+
+def exact_fingerprint(*roots: Any) -> str:
+    """For this installation: it also covers the loaded bytecode, libraries' versions and the shipped kernels."""
+    return _digest(_Walk(roots, exact=True).parts(roots))[:32]
+
+
+def loaded_code(*roots: Any) -> dict[tuple[str, str], str]:
+    """A hash of each function reached, by module and name, as this process has it in memory."""
+    walk = _Walk(roots, exact=True)
+    _digest(walk.parts(roots))
+    return walk.loaded
 
 
 def source_of(impl: Impl) -> str:
     return fingerprint(impl.function)
 
 
-def specification_of(op: Op) -> str:
-    return fingerprint(op.reference, op.inputs, op.compare, op.writes, op.repeatable)
+def specification_of(op: Op) -> tuple[Any, ...]:
+    return op.reference, op.inputs, op.compare, op.writes, op.repeatable, op.rtol, op.atol
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
 class _Walk:
-    def __init__(self, roots: tuple[Any, ...]) -> None:
+    def __init__(self, roots: tuple[Any, ...], exact: bool) -> None:
+        self.loaded: dict[tuple[str, str], str] = {}
         self._seen: dict[int, Any] = {}
-        self._own_packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in roots}
+        self._exact = exact
+        self._own_packages = {
+            root.__module__.partition(".")[0] for root in roots if isinstance(root, types.FunctionType)
+        }
 
     def _is_library(self, module: str | None) -> bool:
         name = f"{module}."
-        if name.startswith("workbench."):
-            return not name.startswith("workbench.ops.")
         package = name.partition(".")[0]
+        if package == "workbench":
+            return not name.startswith("workbench.ops.")
         if package == "serving_kernels":
             is_tooling = name.startswith("serving_kernels.runtime.") and not name.endswith("_kernels.")
-            return is_tooling or package not in self._own_packages
-        is_installed = package in sys.stdlib_module_names or package in distributions()
-        return is_installed and package not in self._own_packages and package != "__main__"
+            return is_tooling or not (self._exact or package in self._own_packages)
+        return package != "__main__" and package not in self._own_packages and is_installed(package)
+
+    def _library_parts(self, module: str | None) -> Iterator[str]:
+        if self._exact:
+            yield str(getattr(sys.modules.get(str(module).partition(".")[0]), "__version__", ""))
 
     def parts(self, value: Any) -> Iterator[str]:
         if value is None or isinstance(value, (bool, int, float, str, bytes, range, torch.dtype)):
@@ -80,6 +98,11 @@ class _Walk:
             yield f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(array.tobytes()).hexdigest()}"
         elif isinstance(value, types.ModuleType):
             yield value.__name__
+            yield from self._library_parts(value.__name__)
+        elif isinstance(value, Backends):
+            yield from self.parts([value.launcher(name) for name in ("reference", *value.names)])
+        elif isinstance(value, (staticmethod, classmethod, property)):
+            yield from self.parts(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, (Op, Impl)):
             yield from self.parts(value.reference if isinstance(value, Op) else value.function)
         elif isinstance(value, CudaKernel):
@@ -90,12 +113,13 @@ class _Walk:
             yield from self.parts([value.__func__, value.__self__])
         elif isinstance(value, (types.FunctionType, type)) and self._is_library(value.__module__):
             yield value.__qualname__
+            yield from self._library_parts(value.__module__)
             yield from self.parts(getattr(value, "__wrapped__", None))
         elif isinstance(value, types.FunctionType):
-            yield from self._function_parts(value, _source(value))
+            yield from self._function_parts(value, syntax_of(value.__code__))
         elif isinstance(value, type):
             yield value.__qualname__
-            yield from self.parts([v for v in vars(value).values() if _is_written_method(v)])
+            yield from self.parts([member for name, member in vars(value).items() if _is_written(name, member)])
         elif kind.__module__.startswith("triton."):
             yield from self._triton_parts(value)
         elif hasattr(value, "__wrapped__"):
@@ -115,7 +139,7 @@ class _Walk:
                 yield value.fn.__name__
             else:
                 yield from self.parts(getattr(value, "do_not_specialize", None))
-                yield from self._function_parts(value.fn, value.src)
+                yield from self._function_parts(value.fn, ast.parse(value.src))
         elif hasattr(value, "fn"):  # triton.autotune or triton.heuristics
             yield from self.parts(
                 [value.fn, list(map(str, getattr(value, "configs", []))), getattr(value, "values", None)]
@@ -123,21 +147,34 @@ class _Walk:
         else:
             yield from self.parts(value.value if hasattr(value, "value") else str(value))
 
-    def _function_parts(self, function: types.FunctionType, source: ast.AST | str | None) -> Iterator[str]:
-        tree = ast.parse(source) if isinstance(source, str) else source
+    def _function_parts(self, function: types.FunctionType, tree: ast.AST | None) -> Iterator[str]:
         codes = list(_nested(function.__code__))
-        if tree is None:
-            for code in codes:
-                constants = [c for c in code.co_consts if not isinstance(c, types.CodeType)]
-                yield from self.parts([code.co_code, code.co_names, constants])
-        else:
-            yield from _syntax(tree)
+        bytecode = _digest(self.parts([(c.co_code, c.co_names, _constants(c)) for c in codes]))
+        if "<" not in function.__qualname__ and "@pytest_ar" not in function.__globals__:  # pytest rewrites asserts
+            self.loaded[function.__module__, function.__qualname__] = bytecode
+        yield bytecode if self._exact or tree is None else ""
+        yield from _syntax(tree)
         yield from self.parts([function.__defaults__, function.__kwdefaults__])
         for cell in function.__closure__ or ():
             yield from self.parts(_contents(cell))
         attributes = sorted({name for code in codes for name in code.co_names})
-        for name in sorted(set().union(*map(_global_names, codes)) & function.__globals__.keys()):
+        names = set().union(*map(_global_names, codes)) & function.__globals__.keys()
+        for name in sorted(names - _scratch_names(tree)):
             yield from self._global_parts(function.__globals__[name], attributes, depth=3)
+        for module in self._imported(function, tree):
+            yield from self._global_parts(module, attributes, depth=3)
+
+    def _imported(self, function: types.FunctionType, tree: ast.AST | None) -> Iterator[types.ModuleType]:
+        """The user's own modules that the function's body imports."""
+        for node in ast.walk(tree) if tree else ():
+            names = [alias.name for alias in node.names] if isinstance(node, (ast.Import, ast.ImportFrom)) else []
+            if isinstance(node, ast.ImportFrom):
+                base = "." * node.level + (node.module or "")
+                names = [base, *(f"{base}{'.' if node.module else ''}{name}" for name in names)]
+            for name in names:
+                if name.startswith(".") or not self._is_library(name):
+                    with contextlib.suppress(ImportError, TypeError):
+                        yield importlib.import_module(name, function.__globals__.get("__package__"))
 
     def _global_parts(self, value: Any, attributes: list[str], depth: int) -> Iterator[str]:
         yield from self.parts(value)
@@ -147,11 +184,30 @@ class _Walk:
                     yield from self._global_parts(vars(value)[name], attributes, depth - 1)
 
 
-def _is_written_method(value: Any) -> bool:
-    """Not one that dataclasses or NamedTuple generated, which differ between Pythons."""
-    if not isinstance(value, types.FunctionType) or hasattr(value, "__wrapped__"):
-        return False
-    return value.__module__ not in sys.stdlib_module_names and value.__code__.co_filename != "<string>"
+def _is_written(name: str, member: Any) -> bool:
+    """A class's methods and constants, but not those that dataclasses or NamedTuple add, which differ by Python."""
+    member = getattr(member, "__func__", member)
+    if isinstance(member, types.FunctionType):
+        is_generated = member.__code__.co_filename == "<string>" or hasattr(member, "__wrapped__")
+        return not is_generated and member.__module__ not in sys.stdlib_module_names
+    is_descriptor = hasattr(member, "__get__") and not isinstance(member, property)
+    return not (is_descriptor or name.startswith(("__", "_field", "_abc")))
+
+
+def _scratch_names(tree: ast.AST | None) -> set[str]:
+    """Globals that the function itself fills, such as a cache of workspaces. They are state, not source."""
+    names = set()
+    for node in ast.walk(tree) if tree else ():
+        stores = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        if stores or (isinstance(node, ast.Attribute) and node.attr in ("setdefault", "append")):
+            names.add(getattr(getattr(node, "value", None), "id", ""))
+        elif isinstance(node, ast.Global):
+            names.update(node.names)
+    return names
+
+
+def _constants(code: types.CodeType) -> list[Any]:
+    return [constant for constant in code.co_consts if not isinstance(constant, types.CodeType)]
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -170,14 +226,6 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _global_names(code: types.CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-
-
-def _source(function: types.FunctionType) -> ast.AST | None:
-    """None where there is no source, or where a lambda's lines do not parse alone."""
-    try:
-        return ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
-    except (OSError, SyntaxError):
-        return None
 
 
 def _syntax(node: Any) -> Iterator[str]:

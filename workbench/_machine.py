@@ -1,7 +1,6 @@
 """What a result was measured on."""
 
 import datetime
-import functools
 import importlib.metadata
 from dataclasses import dataclass
 
@@ -41,15 +40,9 @@ def this_machine() -> Machine:
     return Machine(card, arch, versions, datetime.date.today().isoformat())
 
 
-@functools.cache
-def distributions() -> dict[str, list[str]]:
-    """For each installed top-level module, the distributions that provide it."""
-    return dict(importlib.metadata.packages_distributions())
-
-
 def version_of(module: str) -> str:
     package = importlib.import_module(module.partition(".")[0])
     if version := getattr(package, "__version__", None):
         return str(version)
-    names = distributions().get(package.__name__)
+    names = importlib.metadata.packages_distributions().get(package.__name__)
     return importlib.metadata.version(names[0]) if names else "unknown"

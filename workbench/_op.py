@@ -99,6 +99,8 @@ class Op:
     checks: list[Case]
     writes: tuple[str, ...]
     compare: Function | None
+    rtol: float | None
+    atol: float | None
     nbytes: Callable[..., int] | None
     table_case: Callable[..., dict[str, Any]] | None
     cache: str
@@ -180,6 +182,8 @@ def op(
     checks: Iterable[Mapping[str, Any]] = (),
     name: str | None = None,
     compare: Function | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     nbytes: Callable[..., int] | None = None,
     eager: Function | None = None,
     cache: str = "cold",
@@ -193,6 +197,7 @@ def op(
     writes: the arguments that are written. Whatever is returned is compared too.
     checks: awkward cases, which are checked but not timed.
     compare: `(got, expected, inputs)`, raising AssertionError; the first two map output names to tensors.
+    rtol, atol: in place of the tolerances of `assert_close`.
     nbytes: takes the arguments, gives the fewest bytes to move. By default each tensor counts once.
     eager: torch code to time, if the reference is slower than what an engineer would write.
     cache: "cold" or "warm": where the op finds its inputs in real use, and so which time counts.
@@ -219,6 +224,8 @@ def op(
             awkward,
             tuple(writes),
             compare,
+            rtol,
+            atol,
             nbytes,
             table_case,
             cache,

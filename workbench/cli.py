@@ -17,10 +17,7 @@ from ._cli_options import Cases, ImplNames, JsonPath, OpNames, OpsFile, assignme
 from ._saving import save
 
 app = typer.Typer(
-    help="Check, time and tune GPU kernels.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+    help="Check, time and tune GPU kernels.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 
 
@@ -77,10 +74,9 @@ def check(
     is_wrong = False
     for _, targets, narrow in selections(ops, file, impl, case):
         try:
-            print(
-                wb.check(*targets, config=chosen, tensors=tensors, sanitize=sanitize and tool, **narrow),
-                flush=True,
-            )
+            report = wb.check(*targets, config=chosen, tensors=tensors, sanitize=sanitize and tool, **narrow)
+            print(report, flush=True)
+            is_wrong |= not any(outcome.status in ("passed", "compiled") for outcome in report.outcomes)
         except wb.Mismatch as mismatch:
             print(mismatch, flush=True)
             is_wrong = True
@@ -97,8 +93,7 @@ def bench(
     peers: Annotated[bool, typer.Option(help="Time torch and the installed peers too.")] = True,
     cache: Annotated[str | None, typer.Option(help="cold or warm, in place of the op's own.")] = None,
     against: Annotated[
-        Path | None,
-        typer.Option(exists=True, dir_okay=False, help="Fail if slower than these saved results."),
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Fail if slower than these saved results.")
     ] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The slowdown that --against allows.")] = 0.05,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the figures to this HTML file.")] = None,

@@ -55,14 +55,7 @@ def test_sweep_saves_json(workbench, ops_file, tmp_path, cache):
 
 def test_bench_saves_json_and_a_figure(workbench, ops_file, tmp_path):
     code, said = workbench(
-        "bench",
-        "--file",
-        ops_file,
-        "--no-peers",
-        "--json",
-        tmp_path / "b.json",
-        "--plot",
-        tmp_path / "b.html",
+        "bench", "--file", ops_file, "--no-peers", "--json", tmp_path / "b.json", "--plot", tmp_path / "b.html"
     )
     assert (code, "Timings of row_sum" in said) == (0, True)
     assert len(wb.load(tmp_path / "b.json")[0].timings) == (2 if torch.cuda.is_available() else 0)

@@ -1,5 +1,8 @@
+import importlib
 import os
 import random
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ import serving_kernels as sk
 import workbench as wb
 from tests.support import DEVICE, ROW_SUM, python, run_cell
 from workbench._cases import narrowed
-from workbench._fingerprint import source_of
+from workbench._fingerprint import fingerprint, source_of
 from workbench._inputs import make_inputs
 
 
@@ -97,7 +100,71 @@ def test_the_source_hash_follows_code_and_ignores_comments():
 def test_the_source_hash_is_the_same_in_another_process():
     script = """
 import workbench as wb
-from workbench._fingerprint import source_of, specification_of
-print([(source_of(impl), specification_of(op)) for op in wb.ops.values() for impl in op])
+from workbench._fingerprint import exact_fingerprint, source_of, specification_of
+for op in wb.ops.values():
+    print([(source_of(impl), exact_fingerprint(impl.function, *specification_of(op))) for impl in op])
 """
     assert len({python("-c", script, env=os.environ | {"PYTHONHASHSEED": seed}).stdout for seed in "12"}) == 1
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "@(lambda marked: lambda f: marked)(lambda: {})\ndef launch(): pass",
+        "first, launch = lambda: 5, lambda: {}",
+        "class Sizes:\n    BLOCK = {}\ndef launch(): return Sizes.BLOCK",
+        "class Sizes:\n    @staticmethod\n    def block(): return {}\ndef launch(): return Sizes.block()",
+        "import torch\ntable = torch.tensor([{}])\ndef launch(): return table",
+    ],
+)
+def test_the_source_hash_reaches_lambdas_classes_and_tensors(template):
+    first, second, again = (fingerprint(run_cell(template.format(n))["launch"]) for n in (1, 2, 1))
+    assert first == again != second
+
+
+def test_the_source_hash_ignores_a_lambdas_neighbours_and_a_launchers_workspace():
+    assert len({fingerprint(run_cell(f"{before}launch = lambda: 1")["launch"]) for before in ("", "x = 5; ")}) == 1
+    launch = run_cell("kept = {}\ndef launch(n):\n    kept[n] = [0] * n")["launch"]
+    before = fingerprint(launch)
+    launch(3)
+    assert fingerprint(launch) == before
+
+
+@pytest.fixture
+def helpers(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "my_helpers.py").write_text("FACTOR = 2\ndef scale(x):\n    return x * FACTOR\n")
+    yield importlib.import_module("my_helpers")
+    del sys.modules["my_helpers"]
+
+
+DOUBLE = """
+import torch, workbench as wb
+{}
+@wb.op(inputs=lambda: dict(x=torch.randn(4)))
+def double(x): return x + x
+@double.impl
+def scaled(x):
+    {}
+    return my_helpers.scale(x)
+"""
+
+
+def test_a_worker_runs_a_helper_as_it_is_in_memory(helpers):
+    scaled = run_cell(DOUBLE.format("import my_helpers", ""))["scaled"]
+    assert wb.check(scaled, isolate=True).passed
+    helpers.FACTOR = 3
+    with pytest.raises(wb.Mismatch):
+        wb.check(scaled, isolate=True)
+
+
+def test_a_helper_that_a_launcher_imports_is_hashed_and_must_match_its_file(helpers):
+    scaled = run_cell(DOUBLE.format("", "import my_helpers"))["scaled"]
+    before = source_of(scaled)
+    Path(helpers.__file__).write_text("FACTOR = 2\ndef scale(x):\n    return FACTOR * x + 0\n")
+    with pytest.raises(ValueError, match="reload my_helpers"):
+        wb.check(scaled, isolate=True)
+    importlib.reload(helpers)
+    assert source_of(scaled) != before
+    assert wb.check(scaled, isolate=True).passed

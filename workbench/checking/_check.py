@@ -39,12 +39,10 @@ def examine(
         raise
 
 
-def compile_ahead(
-    runner: Runner, pool: CompilePool, candidates: Sequence[tuple[str, Config]], cases: Sequence[Case]
-) -> None:
+def compile_ahead(runner: Runner, pool: CompilePool, due: Sequence[tuple[Case, Sequence[tuple[str, Config]]]]) -> None:
     """For a thorough check, in which each layout may need its own code."""
     launches = []
-    for case in cases:
+    for case, candidates in due:
         layouts, incumbents = runner.call("outline", case, True)
         launches += [(name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts]
     pool.compile(launches, TIMEOUT)
@@ -79,7 +77,7 @@ def check(
         if isolate and on_gpu and len(runnable) > 4:
             own = [impl for impl in impls if not impl.is_peer]
             with CompilePool(own, machine.arch) as pool:
-                compile_ahead(runner, pool, [(impl.name, config) for impl in own], runnable)
+                compile_ahead(runner, pool, [(case, [(impl.name, config) for impl in own]) for case in runnable])
         progress.expect(len(runnable) * len(impls))
         for case in runnable:
             for impl in impls:

@@ -21,7 +21,7 @@ def assert_close(
     """Raise `Mismatch` unless `got` equals `expected`, which may be of higher precision.
 
     Integers, infinities and NaNs must match exactly. A float may be off by `rtol` of its value plus `atol`.
-    By default those are one step of its dtype (1e-5 at least), and 1e-5 of the row's root mean square.
+    By default those are one step of its dtype (1e-5 at least), and 1e-5 of a typical element of the row.
     """
     if got.shape != expected.shape:
         raise Mismatch(f"{name} has shape {list(got.shape)} but should have {list(expected.shape)}", output=name)
@@ -49,10 +49,18 @@ def wrong_elements(
 
 
 def _typical(size: torch.Tensor) -> torch.Tensor:
-    """By row, so that one huge row does not excuse the others. A short row says too little, and all rows count."""
-    if size.dim() and size.shape[-1] >= 16:
-        return size.square().mean(-1, keepdim=True).sqrt()
-    return size.square().mean().sqrt()
+    """The size of a row's ordinary elements, which is the scale of what cancellation may lose.
+
+    A geometric mean, so that an outlier does not excuse its neighbours; and without the largest value,
+    which may be a mask's -1e9 many times over. A short row says too little, and then all rows count.
+    """
+    rows = size if size.dim() and size.shape[-1] >= 16 else size.reshape(1, -1)
+    if not rows.numel():
+        return size
+    ordinary = (rows > 0) & (rows < 0.99 * rows.amax(-1, keepdim=True))
+    logs = torch.where(ordinary, rows, 1).log_().sum(-1, keepdim=True) / ordinary.sum(-1, keepdim=True)
+    typical = 2 * logs.exp().nan_to_num(0)  # for normal data, about the standard deviation
+    return typical if rows is size else typical.squeeze()
 
 
 def raise_if_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> None:
@@ -69,4 +77,6 @@ def _hint(got: torch.Tensor, expected: torch.Tensor) -> str:
         factor = float(ratios.median())
         if abs(factor - 1) > 0.05 and ((ratios - factor).abs() <= 0.02 * abs(factor)).all():
             return f", each by a factor of about {factor:.3g}"
+    if got.is_floating_point() and (got.double() - expected).abs().max() < 1e-3 * expected.abs().max():
+        return ", all slightly; if the op is that ill-conditioned, give it a wider rtol or atol"
     return ""

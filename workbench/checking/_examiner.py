@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from serving_kernels import runtime
 
 from .._cases import Case, Config, label, plain
+from .._fingerprint import loaded_code, specification_of
 from .._inputs import TooLarge, make_inputs
 from .._machine import DEFAULT_ARCH, Machine, this_machine
 from .._op import Impl, Inputs, Unsupported
@@ -24,6 +26,21 @@ class Examiner:
         self.op, self.impls, self._saved = impls[0].op, {impl.name: impl for impl in impls}, saved
         self._current: tuple[str, Trials] | None = None
         self._launchers: dict[str, Launch] = {}
+
+    def _code(self) -> dict[tuple[str, str], str]:
+        return loaded_code(
+            *(impl.function for impl in self.impls.values() if not impl.is_peer), *specification_of(self.op)
+        )
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[tuple[str, str], str]]:
+        return vars(self), self._code()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[tuple[str, str], str]]) -> None:
+        """A worker imports packages from disk. It must not vouch for other code than the notebook runs."""
+        vars(self).update(state[0])
+        for (module, name), code in self._code().items():
+            if module != "__main__" and state[1].get((module, name), code) != code:
+                raise ValueError(f"{module}.{name} in memory differs from its file: reload {module}")
 
     def machine(self) -> Machine:
         return this_machine()

@@ -1,6 +1,7 @@
 """What the reference says about one set of inputs."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from .._op import Inputs, Op
 from .._tensors import bits, map_distinct, tensors_in
 from ._comparison import raise_if_wrong, same_elements, wrong_elements
 from ._mismatch import Mismatch
+from ._top_k import TopKCalls
 
 Outputs = dict[str, torch.Tensor]
 
@@ -19,8 +21,20 @@ def _returned(result: Any, written: Outputs) -> Outputs:
 
     Returning a written argument is a convenience, and adds no output.
     """
+    result = _numbers_as_tensors(result)
     tensors = tensors_in(result, "" if isinstance(result, dict) or hasattr(result, "_fields") else "result")
     return {name: t for name, t in tensors.items() if not any(t is output for output in written.values())}
+
+
+def _numbers_as_tensors(result: Any) -> Any:
+    if isinstance(result, (int, float)):
+        return torch.tensor(result, dtype=torch.float32 if isinstance(result, float) else torch.int64, device="cpu")
+    if isinstance(result, dict):
+        return {name: _numbers_as_tensors(item) for name, item in result.items()}
+    if isinstance(result, (tuple, list)):
+        items = [_numbers_as_tensors(item) for item in result]
+        return type(result)(*items) if hasattr(result, "_fields") else items
+    return result
 
 
 def _written(op: Op, inputs: Inputs) -> Outputs:
@@ -35,6 +49,7 @@ class Expectation:
     def __init__(self, op: Op, inputs: Inputs) -> None:
         self.op, self.inputs = op, inputs
         self.written = list(_written(op, inputs))
+        self._refuse_overlap()
         scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), inputs)
         self.native = self._reference(scratch)
         self.returned = [name for name in self.native if name not in self.written]
@@ -45,7 +60,8 @@ class Expectation:
         # Written, and not read first: these are poisoned. The others are updated in place.
         self.overwritten = [name for name in self.written if self._ignores_contents(name)]
         self.precise = self.native
-        with contextlib.suppress(RuntimeError, TypeError):  # a reference that is tied to its dtypes
+        self._top_k = TopKCalls()
+        with contextlib.suppress(RuntimeError, TypeError), self._top_k:  # a reference that is tied to its dtypes
             wide = self._reference(map_distinct(_widened, inputs))
             if {k: t.shape for k, t in wide.items()} == {k: t.shape for k, t in self.native.items()}:
                 self.precise = wide
@@ -53,6 +69,19 @@ class Expectation:
     def _reference(self, inputs: Inputs) -> Outputs:
         written = _written(self.op, inputs)
         return _returned(self.op.reference(**inputs), written) | written
+
+    def _refuse_overlap(self) -> None:
+        """The trials give each tensor memory of its own, which would hide what the overlap does."""
+        tensors = tensors_in(self.inputs)
+        for name, (other, view) in itertools.product(self.written, tensors.items()):
+            output = tensors[name]
+            if view is not output and view.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():
+                marks = torch.zeros(output.untyped_storage().nbytes(), dtype=torch.bool, device=output.device)
+                _bytes_of(output, marks).fill_(True)
+                if _bytes_of(view, marks).any():
+                    raise ValueError(
+                        f"{name} is written and overlaps {other}: pass one tensor for both, or separate them"
+                    )
 
     def _refuse_undeclared_writes(self, after: Inputs) -> None:
         before = tensors_in(self.inputs)
@@ -103,7 +132,10 @@ class Expectation:
             differs = ~same_elements(got[name], native)
             if differs.any():
                 precise = self.precise[name]
-                raise_if_wrong(name, differs & wrong_elements(got[name], precise), got[name], precise)
+                wrong = differs & wrong_elements(got[name], precise, self.op.rtol, self.op.atol)
+                if not native.is_floating_point():
+                    wrong &= ~self._top_k.as_good(got[name], precise)
+                raise_if_wrong(name, wrong, got[name], precise)
 
     def _compare_as_declared(self, got: Outputs) -> None:
         assert self.op.compare is not None
@@ -115,6 +147,12 @@ class Expectation:
             raise Mismatch(str(error) or "the op's own comparison failed") from error
         if verdict is not None and not verdict:
             raise Mismatch("the op's own comparison returned False")
+
+
+def _bytes_of(tensor: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:
+    size = tensor.itemsize
+    strides = [stride * size for stride in tensor.stride()]
+    return marks.as_strided((*tensor.shape, size), (*strides, 1), tensor.storage_offset() * size)
 
 
 def _holds_one_value(tensor: torch.Tensor) -> bool:

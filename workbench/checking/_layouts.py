@@ -54,13 +54,14 @@ class _Buffer:
         self.tensor[stored] = source.detach()[stored]
 
     def verify(self, name: str, before: torch.Tensor) -> None:
-        changed = bits(self.memory) != bits(before)
+        changed = bits(self.memory) != before
         if self.memory.is_complex():
             changed = changed.any(-1)
         inside = changed.as_strided(*self.geometry)
         if not self.written and inside.any():
             hint = ": this input was changed, but is not in the op's `writes`"
-            raise at_elements(name, inside, self.tensor, before.as_strided(*self.geometry), hint)
+            original = before.flatten().view(self.memory.dtype).as_strided(*self.geometry)
+            raise at_elements(name, inside, self.tensor, original, hint)
         inside.fill_(False)
         if changed.any():
             shape, strides, offset = self.geometry
@@ -94,7 +95,7 @@ class Guarded:
 
     def seal(self) -> None:
         self._before.clear()  # so that its memory is used again
-        self._before = {path: buffer.memory.clone() for path, buffer in self._buffers.items()}
+        self._before = {path: bits(buffer.memory).clone() for path, buffer in self._buffers.items()}
 
     def verify(self) -> None:
         for path, buffer in self._buffers.items():

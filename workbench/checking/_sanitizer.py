@@ -45,10 +45,7 @@ def sanitize(examiner: Examiner, cases: list[Case], config: Config, tool: str) -
     if tool == "memcheck":
         command += ["--padding=256", "--report-api-errors=no"]
     # Without torch's allocator each tensor is an allocation of its own, whose edges the tool knows.
-    environment = os.environ | {
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as job:
         job.write(dumps((examiner, cases, config)))
         job.flush()

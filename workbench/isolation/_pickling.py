@@ -1,7 +1,9 @@
 """Pickle what a notebook cell defines, Triton kernels included."""
 
+import contextlib
 import functools
-import importlib
+import importlib.metadata
+import inspect
 import io
 import linecache
 import marshal
@@ -14,8 +16,10 @@ from typing import Any
 import cloudpickle
 import torch
 
+from .._origins import is_installed
 from .._tensors import meta_tensor
 
+_OURS = ("serving_kernels", "workbench")
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _CACHED_FUNCTION = type(functools.cache(print))
 
@@ -24,12 +28,30 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.sources: dict[str, list[str]] = {}
+        self.registered: list[types.ModuleType] = []
+
+    def _travels_by_value(self, name: str) -> bool:
+        """Cells, scripts and loose files go as they are in memory. Packages are imported by the worker."""
+        module, package = sys.modules.get(name), str(name).partition(".")[0]
+        if name == "__main__" or module is None:
+            return True
+        if (
+            not getattr(module, "__file__", None)
+            or package in _OURS
+            or is_installed(package)
+            or package in _distributed()
+        ):
+            return False
+        if name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            self.registered.append(module)
+        return True
 
     def reducer_override(self, value: Any) -> Any:
         from triton.runtime.jit import ConstexprFunction, JITFunction
 
-        if isinstance(value, (types.FunctionType, type)):
-            _travels_by_value(value.__module__)
+        if isinstance(value, (types.FunctionType, type, types.ModuleType)):
+            self._travels_by_value(value.__name__ if isinstance(value, types.ModuleType) else value.__module__)
         if isinstance(value, types.CodeType):
             filename = value.co_filename
             if filename not in self.sources and not os.path.exists(filename):
@@ -37,10 +59,12 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file's name
         elif isinstance(value, (JITFunction, ConstexprFunction, _CACHED_FUNCTION)):
             function = value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value.fn
-            if _is_importable(value, function):
+            named = getattr(sys.modules.get(function.__module__), function.__qualname__, None)
+            if not self._travels_by_value(function.__module__) and named is value:
                 return _lookup, (function.__module__, function.__qualname__)
             if isinstance(value, _CACHED_FUNCTION):
                 return functools.cache, (function,)
+            _require_unchanged(value)
             options = {name: getattr(value, name) for name in _JIT_OPTIONS if hasattr(value, name)}
             return _jit, (type(value), function, options)
         elif isinstance(value, torch.Tensor) and value.is_meta:  # torch's own way loses the alignment
@@ -48,24 +72,17 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _is_importable(value: Any, function: Any) -> bool:
-    if _travels_by_value(function.__module__):
-        return False
-    return getattr(sys.modules[function.__module__], function.__qualname__, None) is value
-
-
-def _travels_by_value(name: str) -> bool:
-    """For a cell, a script, or a file loaded by its path. It tells cloudpickle about the last kind."""
-    if name == "__main__" or name not in sys.modules:
-        return True
-    if getattr(sys.modules[name], "__file__", None) and not _can_be_found(name.partition(".")[0], tuple(sys.path)):
-        cloudpickle.register_pickle_by_value(sys.modules[name])
-    return name in cloudpickle.list_registry_pickle_by_value()
+def _require_unchanged(kernel: Any) -> None:
+    """The copy will be built from the file's text."""
+    with contextlib.suppress(OSError, SyntaxError):
+        if "".join(inspect.getsourcelines(kernel.fn)[0]) == "".join(kernel.raw_src):
+            return
+    raise ValueError(f"{kernel.fn.__code__.co_filename} has changed since it was imported: reload it")
 
 
 @functools.cache
-def _can_be_found(package: str, search_path: tuple[str, ...]) -> bool:
-    return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+def _distributed() -> frozenset[str]:
+    return frozenset(importlib.metadata.packages_distributions())
 
 
 def _lookup(module: str, name: str) -> Any:
@@ -106,4 +123,7 @@ def dumps(value: Any) -> bytes:
             f"the op cannot be sent to a worker process: {error}. "
             "Make that object inside the function that uses it, or keep only tensors and plain data."
         ) from error
+    finally:
+        for module in pickler.registered:
+            cloudpickle.unregister_pickle_by_value(module)
     return pickle.dumps(_WithSources(pickler.sources, file.getvalue()))

@@ -51,10 +51,6 @@ def inputs(
     return {"logits": logits, "bitmask": bitmask, "vocab_size": vocab, "indices": indices}
 
 
-def compare(got: dict[str, Tensor], expected: dict[str, Tensor], inputs: dict[str, Any]) -> None:
-    wb.assert_close(got["logits"], expected["logits"], name="logits", rtol=0, atol=0)
-
-
 def nbytes(logits: Tensor, bitmask: Tensor, vocab_size: int, indices: Tensor | None) -> int:
     """The mask in, and the banned logits out. Allowed ones need not move."""
     marks = torch.zeros_like(logits)
@@ -74,7 +70,8 @@ apply_bitmask = wb.op(
         {"rows": 3, "vocab": 8208, "dtype": torch.bfloat16},
         {"rows": 2, "vocab": 50257},
     ],
-    compare=compare,
+    rtol=0,
+    atol=0,
     nbytes=nbytes,
     table_case=public._case,
 )(reference.apply_bitmask)

@@ -35,12 +35,7 @@ def inputs(
     if values == "tied":
         logits, bias = logits.round(), torch.zeros(experts)
     elif values == "non-finite":
-        logits[0::4], logits[1::4], logits[2::4, 1], logits[3::4, ::3] = (
-            math.nan,
-            -math.inf,
-            math.inf,
-            math.nan,
-        )
+        logits[0::4], logits[1::4], logits[2::4, 1], logits[3::4, ::3] = (math.nan, -math.inf, math.inf, math.nan)
     elif values == "negative bias":
         bias -= 3
     elif values != "normal":

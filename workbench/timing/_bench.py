@@ -49,7 +49,8 @@ class Timer(Examiner):
     def rig(self, case: Case, cache: str) -> Rig:
         expected = self.trials(case).expected
         updated = [name for name in expected.written if name not in expected.overwritten]
-        return Rig(functools.partial(self.inputs, case), cache, updated)
+        returned_bytes = sum(expected.native[name].nbytes for name in expected.returned)
+        return Rig(functools.partial(self.inputs, case), cache, updated, returned_bytes)
 
     def forget(self) -> None:
         super().forget()

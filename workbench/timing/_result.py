@@ -134,15 +134,15 @@ class Bench(Shown):
         pairs = [
             (earlier[key], t) for t in self.timings if t.impl in own and (key := (t.impl, label(t.case))) in earlier
         ]
+        timed, cases = {(t.impl, label(t.case)) for t in self.timings}, {label(t.case) for t in self.timings}
+        for name, case in earlier.keys() - timed:
+            if name in own and case in cases:
+                raise ValueError(f"{name} was timed at {case} in the old results, but is now left out")
         if not pairs:
             raise ValueError(f"the old results for {self.op} share no implementation and case with these")
         changes = [
             Change(
-                now.impl,
-                now.case,
-                self._us(before),
-                self._us(now),
-                unpaired_ratio(*map(self._samples, (before, now))),
+                now.impl, now.case, self._us(before), self._us(now), unpaired_ratio(*map(self._samples, (before, now)))
             )
             for before, now in pairs
         ]

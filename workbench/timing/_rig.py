@@ -27,9 +27,11 @@ class Rig:
     they are put back before each replay.
     """
 
-    def __init__(self, make_inputs: Callable[[int], Inputs], cache: str, updated: Sequence[str] = ()) -> None:
+    def __init__(
+        self, make_inputs: Callable[[int], Inputs], cache: str, updated: Sequence[str] = (), returned_bytes: int = 0
+    ) -> None:
         first = make_inputs(0)
-        size = max(1, sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(first).values()))
+        size = max(1, returned_bytes + sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(first).values()))
         room = torch.cuda.mem_get_info()[0] // (4 * size)
         self.calls = max(1, min(_MOST_CALLS, max(4, _FOOTPRINT // size), room))
         self._cold = cache == "cold"

@@ -4,17 +4,11 @@ from ..checking import Mismatch
 from ..isolation import WorkerLost
 from ._store import Record
 
-_COMPILE_ERRORS = (
-    "CompileError",
-    "CompilationError",
-    "CompileTimeAssertionFailure",
-    "OutOfResources",
-    "PTXASError",
-)
+_COMPILE_ERRORS = ("CompileError", "CompilationError", "CompileTimeAssertionFailure", "OutOfResources", "PTXASError")
 
 
 def rejection(error: Exception, timeout: float) -> Record:
-    """A `transient` one is not the config's doing, and a hang may end given more time: a rerun tries those again."""
+    """A `transient` one may be the machine's doing, and a hang may end given more time: a rerun tries those again."""
     extra: Record = {}
     if isinstance(error, WorkerLost):
         cause, reason = error.cause, error.detail
@@ -28,5 +22,5 @@ def rejection(error: Exception, timeout: float) -> Record:
         is_compile_error = kind in _COMPILE_ERRORS or str(error).startswith(_COMPILE_ERRORS)
         cause = "compile error" if is_compile_error else "error"
         reason = f"{kind}: " + "\n".join(lines[-12:])
-        extra = {"transient": isinstance(error, (OSError, MemoryError)) or "out of memory" in reason}
+        extra = {"transient": not is_compile_error}
     return {"status": "rejected", "cause": cause, "reason": reason, **extra}

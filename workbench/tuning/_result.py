@@ -45,6 +45,8 @@ class Sweep(Shown):
     sources: dict[str, str]
     trials: list[Trial]
     table_cases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    too_large: list[dict[str, Any]] = field(default_factory=list)  # cases left out for want of a GPU
+    not_storable: list[str] = field(default_factory=list)  # config parameters that JSON cannot hold
     reused: int = 0
     seconds: float = 0.0
     recorded: "Sweep | None" = None

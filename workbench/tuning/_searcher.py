@@ -5,19 +5,18 @@ was resumed, or was spread over a cluster.
 """
 
 import contextlib
-import hashlib
-import json
 import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._cases import Case, Config, label, plain
+from .._fingerprint import exact_fingerprint
 from .._machine import Machine
 from .._op import Impl
 from ..checking._check import compile_ahead, examine
-from ..isolation import CompilePool, Worker, WorkerLost
+from ..isolation import CompilePool, Worker
 from ._rejection import rejection
 from ._space import configs
 from ._store import Record
@@ -47,6 +46,14 @@ class Plan:
     incumbents: dict[tuple[str, str], Config] = field(default_factory=dict)
 
 
+class _Timed(NamedTuple):
+    """Rank 0 is the incumbent."""
+
+    us: float
+    rank: int
+    candidate: Candidate
+
+
 def identity(name: str, config: Config) -> tuple[str, str]:
     return name, label(dict(sorted(config.items())))
 
@@ -61,36 +68,26 @@ class Searcher(contextlib.ExitStack):
         self._pool = self.enter_context(CompilePool(plan.impls, self.machine.arch))
         self._is_timed = self.machine.card is not None or plan.timer is not None
 
-    def _record(self, kind: str, candidates: list[Candidate], cases: list[Case], *extra: object) -> Record:
+    def _record(self, kind: str, candidates: list[Candidate], case: Case, *extra: object) -> Record:
         """The start of a record. Its key covers everything that could change the result."""
         plan, machine = self._plan, self.machine
-        entrants = [(plan.sources[name], *identity(name, config)) for name, config in candidates]
-        setting = [machine.card, machine.arch, machine.versions, plan.timer_name, plan.cache]
-        text = json.dumps([kind, entrants, [plain(case) for case in cases], setting, extra], sort_keys=True)
-        key = hashlib.sha256(text.encode()).hexdigest()[:32]
-        where = {
-            "card": machine.card,
-            "card_id": self._card_id,
-            "timer": plan.timer_name,
-            "cache": plan.cache,
-        }
-        return {"key": key, "kind": kind, **where}
+        entrants = [(plan.sources[name], name, sorted(config.items())) for name, config in candidates]
+        setting = [machine.card, machine.arch, sorted(machine.versions.items()), plan.timer_name, plan.cache]
+        key = exact_fingerprint([kind, entrants, sorted(case.items()), setting, extra])
+        where = {"card": machine.card, "card_id": self._card_id, "timer": plan.timer_name, "cache": plan.cache}
+        who = {} if kind == "final" else {"impl": candidates[0][0], "config": plain(candidates[0][1])}
+        return {"key": key, "kind": kind, **who, "case": plain(case), **where}
 
     def _stored(self, known: dict[str, Record], start: Record) -> Record | None:
         record = known.get(start["key"])
-        if record is None or record.get("timeout", math.inf) < self._plan.timeout or record.get("transient"):
+        if record is None or record.get("timeout", math.inf) < self._plan.timeout:
             return None
         # Two cards of one model differ by a few percent, so a case's times must all come from one.
         is_elsewhere = record.get("us") is not None and record["card_id"] != self._card_id
         return None if is_elsewhere else record
 
     def search(
-        self,
-        known: dict[str, Record],
-        seconds: float,
-        case: Case,
-        barred: set[tuple[str, str]],
-        limited: bool,
+        self, known: dict[str, Record], seconds: float, case: Case, barred: set[tuple[str, str]], limited: bool
     ) -> Iterator[Record]:
         deadline = time.monotonic() + seconds
         (stand_ins,), incumbents = self._worker.call("outline", case, False)
@@ -100,11 +97,7 @@ class Searcher(contextlib.ExitStack):
             lists.append([(impl.name, config) for config in configs(impl, case, incumbent, self._plan.where)])
         # By rank, so that a budget is shared between the implementations.
         ranked = [(rank, each[rank]) for rank in range(max(map(len, lists))) for each in lists if rank < len(each)]
-        starts = [
-            self._record("trial", [candidate], [case])
-            | {"impl": candidate[0], "case": plain(case), "config": plain(candidate[1])}
-            for _, candidate in ranked
-        ]
+        starts = [self._record("trial", [candidate], case) for _, candidate in ranked]
         table_case = self._worker.call("table_case", case)
         candidates = [candidate for _, candidate in ranked]
         yield {"kind": "agenda", "case": plain(case), "table_case": table_case, "candidates": candidates}
@@ -112,18 +105,17 @@ class Searcher(contextlib.ExitStack):
         stored = [self._stored(known, start) for start in starts]
         fresh = [(name, stand_ins, config) for (_, (name, config)), hit in zip(ranked, stored, strict=True) if not hit]
         self._pool.compile(fresh, self._plan.timeout, deadline - seconds / 2 if seconds < math.inf else math.inf)
-        times: dict[str, list[tuple[float, int, Candidate]]] = {impl.name: [] for impl in self._plan.impls}
+        timed: list[_Timed] = []
         for (rank, candidate), start, record in zip(ranked, starts, stored, strict=True):
-            rivals = times[candidate[0]]
             if record is None:
                 if rank and time.monotonic() > deadline:
                     continue
-                record = start | self._try(candidate, case, min((us for us, _, _ in rivals), default=math.inf), limited)
+                best_us = min((rival.us for rival in timed if rival.candidate[0] == candidate[0]), default=math.inf)
+                record = start | self._try(candidate, case, best_us, limited)
             yield record
             if record.get("us") is not None and identity(*candidate) not in barred:
-                rivals.append((record["us"], rank, candidate))
-        if finalists := [candidate for rivals in times.values() for candidate in _finalists(rivals)]:
-            yield from self._final(known, finalists, case)
+                timed.append(_Timed(record["us"], rank, candidate))
+        yield from self._final(known, timed, case)
 
     def _try(self, candidate: Candidate, case: Case, best_us: float, limited: bool) -> Record:
         (name, config), timeout = candidate, self._plan.timeout
@@ -141,71 +133,71 @@ class Searcher(contextlib.ExitStack):
         except Exception as error:
             return rejection(error, timeout)
 
-    def _final(self, known: dict[str, Record], finalists: list[Candidate], case: Case) -> Iterator[Record]:
-        start = self._record("final", finalists, [case], self._card_id) | {"case": plain(case)}
-        if record := self._stored(known, start):
-            yield record
-            return
-        try:
-            samples = self._confirm(finalists, case)
-        except WorkerLost:
-            # A fault that comes and goes: find whose it is by running each finalist alone.
-            survivors = []
-            for name, config in finalists:
-                try:
-                    self._confirm([(name, config)], case)
-                    survivors.append((name, config))
-                except WorkerLost as lost:
-                    about = {"impl": name, "case": plain(case), "config": plain(config)}
-                    yield (
-                        self._record("trial", [(name, config)], [case]) | about | rejection(lost, self._plan.timeout)
-                    )
-            if len(survivors) == len(finalists):
-                raise
-            if survivors:
-                yield from self._final(known, survivors, case)
-            return
-        rows = [{"impl": n, "config": plain(c), "samples": s} for (n, c), s in zip(finalists, samples, strict=True)]
-        yield start | {"finalists": rows}
+    def _final(self, known: dict[str, Record], timed: list[_Timed], case: Case) -> Iterator[Record]:
+        most = _MOST_FINALISTS
+        while finalists := _finalists(timed, most):
+            start = self._record("final", finalists, case, self._card_id)
+            try:
+                record = self._stored(known, start) or start | {"finalists": self._confirm(finalists, case)}
+            except Exception:
+                # A fault that comes and goes: run each finalist alone to find whose it is, and choose again.
+                faults = list(self._faults(finalists, case))
+                yield from faults
+                faulty = {identity(fault["impl"], fault["config"]) for fault in faults}
+                timed = [rival for rival in timed if identity(*rival.candidate) not in faulty]
+                if not faults and not (most := most // 4):  # nobody's: perhaps too many graphs at once
+                    raise
+            else:
+                yield record
+                return
 
-    def _confirm(self, finalists: list[Candidate], case: Case) -> list[list[float]]:
+    def _faults(self, finalists: list[Candidate], case: Case) -> Iterator[Record]:
+        for candidate in finalists:
+            try:
+                self._confirm([candidate], case)
+            except Exception as error:
+                yield self._record("trial", [candidate], case) | rejection(error, self._plan.timeout)
+
+    def _confirm(self, finalists: list[Candidate], case: Case) -> list[Record]:
         self._worker.call("prepare_timing", case)
         timeout = self._plan.timeout * (1 + len(finalists))
-        return self._worker.call("confirm", finalists, case, _FINAL_ROUNDS, timeout=timeout)
+        samples = self._worker.call("confirm", finalists, case, _FINAL_ROUNDS, timeout=timeout)
+        return [{"impl": n, "config": plain(c), "samples": s} for (n, c), s in zip(finalists, samples, strict=True)]
 
     def verify(
-        self, known: dict[str, Record], seconds: float, candidates: list[Candidate], cases: list[Case]
+        self, known: dict[str, Record], seconds: float, due: list[tuple[Case, list[Candidate]]]
     ) -> Iterator[Record]:
         """The whole check: a table hands its configs to sizes and layouts that were never swept."""
         pending = []
-        for name, config in candidates:
-            start = self._record("verdict", [(name, config)], cases, self._plan.thorough) | {
-                "impl": name,
-                "config": plain(config),
-            }
-            if record := self._stored(known, start):
-                yield record
-            else:
-                pending.append((start, name, config))
-        if pending and self.machine.card is not None:
-            compile_ahead(self._worker, self._pool, [(name, config) for _, name, config in pending], cases)
-        for start, name, config in pending:
-            yield start | self._verdict(name, config, cases)
+        for case, candidates in due:
+            starts = [self._record("verdict", [candidate], case, self._plan.thorough) for candidate in candidates]
+            stored = [self._stored(known, start) for start in starts]
+            yield from filter(None, stored)
+            pending.append(
+                (case, [(c, start) for c, start, hit in zip(candidates, starts, stored, strict=True) if not hit])
+            )
+        if self.machine.card is not None:
+            compile_ahead(self._worker, self._pool, [(case, [c for c, _ in each]) for case, each in pending if each])
+        for case, each in pending:
+            for candidate, start in each:
+                yield start | self._verdict(candidate, case)
 
-    def _verdict(self, name: str, config: Config, cases: list[Case]) -> Record:
+    def _verdict(self, candidate: Candidate, case: Case) -> Record:
         plan = self._plan
-        for case in cases:
-            self._worker.call("prepare", case)
-            try:
-                examine(self._worker, name, case, config, thorough=plan.thorough, timeout=plan.timeout * 4)
-            except Exception as error:
-                fields = rejection(error, plan.timeout)
-                return fields | {"reason": f"at {label(case)}: {fields['reason']}"}
+        self._worker.call("prepare", case)
+        try:
+            examine(self._worker, candidate[0], case, candidate[1], thorough=plan.thorough, timeout=plan.timeout * 4)
+        except Exception as error:
+            return rejection(error, plan.timeout)
         return {"status": "passed"}
 
 
-def _finalists(rivals: list[tuple[float, int, Candidate]]) -> list[Candidate]:
-    """The closest to the best, and the incumbent, which has rank 0."""
-    by_time = sorted(rivals, key=lambda rival: rival[:2])
-    close = [rival for rival in by_time[:_MOST_FINALISTS] if rival[0] <= _FINALIST_MARGIN * by_time[0][0]]
-    return [candidate for us, rank, candidate in rivals if rank == 0 or (us, rank, candidate) in close]
+def _finalists(timed: list[_Timed], most: int) -> list[Candidate]:
+    """For each implementation, the closest to its best, and its incumbent."""
+    finalists = []
+    for name in dict.fromkeys(rival.candidate[0] for rival in timed):
+        own = [rival for rival in timed if rival.candidate[0] == name]
+        times = sorted(rival.us for rival in own)
+        close = sorted((r for r in own if r.us <= _FINALIST_MARGIN * times[0]), key=lambda rival: rival.us)[:most]
+        finalists += [rival.candidate for rival in own if rival.rank == 0 or rival in close]
+    return finalists

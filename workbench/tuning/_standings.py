@@ -18,7 +18,7 @@ Identity = tuple[str, str]
 class Standings:
     def __init__(self) -> None:
         self.candidates: dict[Identity, Candidate] = {}
-        self.verdicts: dict[Identity, Record] = {}
+        self.verdicts: dict[tuple[Identity, str], Record] = {}
         self._trials: dict[str, dict[Identity, Trial]] = {}
         self._finals: dict[str, dict[Identity, list[float]]] = {}
 
@@ -40,11 +40,12 @@ class Standings:
         elif record["kind"] == "final":
             self._finals[case] = {identity(row["impl"], row["config"]): row["samples"] for row in record["finalists"]}
         else:
-            self.verdicts[identity(record["impl"], record["config"])] = record
+            self.verdicts[identity(record["impl"], record["config"]), case] = record
 
     def barred(self) -> dict[Identity, tuple[str, str]]:
         """Configs with a fault on any case, and its cause and reason. A table may hand a config to any size."""
-        faults = {key: (v["cause"], v["reason"]) for key, v in self.verdicts.items() if v["status"] == "rejected"}
+        failed = {place: verdict for place, verdict in self.verdicts.items() if verdict["status"] == "rejected"}
+        faults = {key: (verdict["cause"], f"at {case}: {verdict['reason']}") for (key, case), verdict in failed.items()}
         for case, trials in self._trials.items():
             for key, trial in trials.items():
                 if trial.status == "rejected" and trial.cause != "unsupported":
@@ -72,16 +73,9 @@ class Standings:
                     cause, reason = barred[key]
                     trial = dataclasses.replace(trial, status="rejected", us=None, cause=cause, reason=reason)
                 elif samples := finals[case].get(key):
-                    us, (winner, tabled) = (
-                        statistics.median(samples[len(samples) // 2 :]),
-                        chosen[case, key[0]],
-                    )
+                    us, (winner, tabled) = (statistics.median(samples[len(samples) // 2 :]), chosen[case, key[0]])
                     trial = dataclasses.replace(
-                        trial,
-                        status="confirmed",
-                        us=round(us, 3),
-                        is_winner=key == winner,
-                        in_table=key == tabled,
+                        trial, status="confirmed", us=round(us, 3), is_winner=key == winner, in_table=key == tabled
                     )
                 result.append(trial)
         return result

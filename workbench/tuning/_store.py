@@ -49,8 +49,7 @@ class Store:
         except OSError as error:
             if self._is_writable:
                 warnings.warn(
-                    f"cannot write to {self.path} ({error.strerror}): new results will not be kept",
-                    stacklevel=2,
+                    f"cannot write to {self.path} ({error.strerror}): new results will not be kept", stacklevel=2
                 )
             self._is_writable = False
 

@@ -8,12 +8,12 @@ from typing import Any
 from serving_kernels import runtime
 
 from .._cases import Case, Config, distinct, label, plain
-from .._fingerprint import fingerprint, source_of, specification_of
+from .._fingerprint import exact_fingerprint, fingerprint, source_of, specification_of
 from .._inputs import small_cases
 from .._op import Impl
 from .._progress import Progress
 from ._executors import Here, Job, OnRay
-from ._result import Sweep, SweepFailed, Trial
+from ._result import Sweep, SweepFailed
 from ._searcher import Candidate, Plan, identity
 from ._space import refuse_if_huge
 from ._standings import Standings
@@ -37,8 +37,7 @@ def make_plan(
 ) -> Plan:
     for impl in impls:
         refuse_if_huge(impl)
-    specification = specification_of(impls[0].op)
-    sources = {impl.name: f"{source_of(impl)}-{specification}" for impl in impls}
+    sources = {impl.name: exact_fingerprint(impl.function, *specification_of(impl.op)) for impl in impls}
     timer_name = "cuda graph" if timer is None else f"custom {fingerprint(timer)}"
     return Plan(impls, sources, cache, timer_name, timer, where, timeout, thorough, incumbents or {})
 
@@ -48,7 +47,7 @@ class _Run:
 
     def __init__(self, executor: Here | OnRay, store: Store, fresh: bool, deadline: float, progress: Progress) -> None:
         self._executor, self._store, self._deadline, self._progress = executor, store, deadline, progress
-        self._known = {} if fresh else store.read()
+        self._known = {} if fresh else {k: r for k, r in store.read().items() if not r.get("transient")}
         self._from_before = dict(self._known)
         self.reused: set[str] = set()
         self.standings = Standings()
@@ -75,65 +74,60 @@ class _Run:
 
 
 def sweep(
-    plan: Plan,
-    cases: list[Case],
-    store: Store,
-    *,
-    fresh: bool,
-    budget: float | None,
-    on_ray: bool,
-    progress: Progress,
+    plan: Plan, cases: list[Case], store: Store, *, fresh: bool, budget: float | None, on_ray: bool, progress: Progress
 ) -> Sweep:
     started, op = time.monotonic(), plan.impls[0].op
     with OnRay(plan) if on_ray else Here(plan) as executor:
         on_cpu = executor.machine.card is None
-        awkward = distinct([*op.checks, cases[0]])
-        if on_cpu:
-            cases, awkward = small_cases(op, cases), small_cases(op, awkward)
+        swept = small_cases(op, cases) if on_cpu else cases
+        awkward = small_cases(op, op.checks) if on_cpu and op.checks else op.checks
         run = _Run(executor, store, fresh, started + (budget or math.inf), progress)
-        standings, labels = run.standings, [label(case) for case in cases]
-
-        def search() -> None:
-            barred = set(standings.barred())
-            # Without a GPU only the first case is interpreted whatever it costs.
-            run([("search", (case, barred, on_cpu and i > 0)) for i, case in enumerate(cases)])
-
-        search()
+        standings = run.standings
         while True:
-            if standings.has_barred_finalist():
-                search()
-                continue
-            trials = standings.trials(labels)
-            if not _unverified(standings, [t for t in trials if t.is_winner or t.in_table]):
+            # Without a GPU only the first case is interpreted whatever it costs.
+            run([("search", (case, set(standings.barred()), on_cpu and i > 0)) for i, case in enumerate(swept)])
+            while not standings.has_barred_finalist() and (due := _unverified(standings, swept, awkward)):
+                run([("verify", (due,))])
+            if not standings.has_barred_finalist():
                 break
-            # After one failure others are likely, and finding them one final at a time would be slow.
-            any_failed = any(verdict["status"] == "rejected" for verdict in standings.verdicts.values())
-            due = [t for t in trials if t.is_winner or t.in_table or (any_failed and t.status == "confirmed")]
-            run([("verify", (_unverified(standings, due), awkward))])
 
-    sources = {impl.name: source_of(impl) for impl in plan.impls}
-    seconds = round(time.monotonic() - started, 1)
+    configs = [config for _, config in standings.candidates.values()]
     result = Sweep(
         op.name,
         executor.machine,
         plan.timer_name,
         plan.cache,
-        sources,
-        trials,
-        run.table_cases,
-        len(run.reused),
-        seconds,
+        sources={impl.name: source_of(impl) for impl in plan.impls},
+        trials=standings.trials(list(map(label, swept))),
+        table_cases=run.table_cases,
+        too_large=[plain(case) for case in cases if case not in swept],
+        not_storable=sorted({k for config in configs for k, value in plain(config).items() if value != config[k]}),
+        reused=len(run.reused),
+        seconds=round(time.monotonic() - started, 1),
     )
-    for case in cases:
-        of_case = [trial for trial in trials if trial.case == plain(case)]
-        if all(trial.status == "rejected" for trial in of_case):
-            reasons = "\n".join(f"  {t.impl}({label(t.config)}): {t.cause}: {t.reason}" for t in of_case[:5])
-            raise SweepFailed(
-                f"all {len(of_case)} configs of {op.name} were rejected at {label(case)}:\n{reasons}", result
-            )
+    for case in swept:
+        _require_a_survivor(result, case)
     return result
 
 
-def _unverified(standings: Standings, trials: list[Trial]) -> list[Candidate]:
-    keys = dict.fromkeys(identity(trial.impl, trial.config) for trial in trials)
-    return [standings.candidates[key] for key in keys if key not in standings.verdicts]
+def _unverified(standings: Standings, swept: list[Case], awkward: list[Case]) -> list[tuple[Case, list[Candidate]]]:
+    """Each config that would ship, on the op's awkward cases and on those that it won."""
+    # After one failure others are likely, and finding them one final at a time would be slow.
+    any_failed = any(verdict["status"] == "rejected" for verdict in standings.verdicts.values())
+    trials = standings.trials(list(map(label, swept)))
+    chosen = [t for t in trials if t.is_winner or t.in_table or (any_failed and t.status == "confirmed")]
+    due = []
+    for case in distinct([*awkward, *swept]):
+        keys = dict.fromkeys(identity(t.impl, t.config) for t in chosen if case in awkward or t.case == plain(case))
+        if candidates := [standings.candidates[key] for key in keys if (key, label(case)) not in standings.verdicts]:
+            due.append((case, candidates))
+    return due
+
+
+def _require_a_survivor(result: Sweep, case: Case) -> None:
+    trials = [trial for trial in result.trials if trial.case == plain(case)]
+    if all(trial.status == "rejected" for trial in trials):
+        reasons = "\n".join(f"  {t.impl}({label(t.config)}): {t.cause}: {t.reason}" for t in trials[:5])
+        raise SweepFailed(
+            f"all {len(trials)} configs of {result.op} were rejected at {label(case)}:\n{reasons}", result
+        )

@@ -19,6 +19,8 @@ def export(sweep: Sweep, path: str | os.PathLike[str] | None) -> Path:
     if not sweep.best:
         hint = " The recorded sweep can be exported instead: sweep.recorded.export()." if sweep.recorded else ""
         raise ValueError(f"this sweep of {sweep.op} timed nothing, which takes a GPU, so it has no table.{hint}")
+    if sweep.not_storable:
+        raise ValueError(f"a table holds only numbers, text and booleans, but {sweep.not_storable[0]} has other values")
     arch = sweep.machine.arch
     target = runtime.tables_dir() if path is None else Path(path).expanduser()
     if target.suffix != ".json":
@@ -26,11 +28,7 @@ def export(sweep: Sweep, path: str | os.PathLike[str] | None) -> Path:
     # A file that is not this op's table raises here, before anything is lost.
     old = read_table(target, sweep.op, arch)[0] if target.exists() else {"entries": []}
 
-    run = dataclasses.asdict(sweep.machine) | {
-        "timer": sweep.timer,
-        "cache": sweep.cache,
-        "sources": sweep.sources,
-    }
+    run = dataclasses.asdict(sweep.machine) | {"timer": sweep.timer, "cache": sweep.cache, "sources": sweep.sources}
     run_id = fingerprint(json.dumps(run))[:8]
     new = [
         {

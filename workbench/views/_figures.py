@@ -97,10 +97,7 @@ def _bars(result: Bench, rows: list[dict[str, Any]]) -> list[Any]:
         for n, row in zip(names, rows, strict=True)
     ]
     style = {"color": "black", "dash": "dash", "width": 1}
-    return [
-        *bars,
-        go.Scatter(name="floor", x=names, y=[row["floor_us"] for row in rows], mode="lines", line=style),
-    ]
+    return [*bars, go.Scatter(name="floor", x=names, y=[row["floor_us"] for row in rows], mode="lines", line=style)]
 
 
 def sweep(result: Sweep) -> go.Figure:

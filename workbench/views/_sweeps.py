@@ -21,7 +21,8 @@ def page(sweep: Sweep) -> Page:
     if sweep.best:
         blocks += _winners(sweep, "Measured")
     else:
-        blocks.append(f"Configs were checked on small cases and compiled for {sweep.machine.arch}.")
+        skipped = f" Too large for the interpreter: {count(len(sweep.too_large), 'case')}." if sweep.too_large else ""
+        blocks.append(f"Configs were checked without a GPU, and compiled for {sweep.machine.arch}.{skipped}")
         blocks += _winners(sweep.recorded, "Recorded") if sweep.recorded else [NONE_RECORDED]
     by_cause: dict[str, list[Trial]] = {}
     for trial in rejected.values():
@@ -48,9 +49,4 @@ def _winners(sweep: Sweep, verb: str) -> list[str | Table]:
         )
     needed = {_name(trial) for trial in sweep.trials if trial.in_table}
     method = f"{verb} on {sweep.machine}; timer: {sweep.timer}, {sweep.cache}."
-    return [
-        method,
-        fixed,
-        table,
-        f"The table needs {count(len(needed), 'config')} to stay within 2% of the best.",
-    ]
+    return [method, fixed, table, f"The table needs {count(len(needed), 'config')} to stay within 2% of the best."]

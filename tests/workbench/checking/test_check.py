@@ -131,8 +131,7 @@ def test_tolerances_are_tight(dtype):
 
 
 @pytest.mark.parametrize(
-    ("got", "expected"),
-    [(2**53 + 1, 2**53), (math.nan, 1.0), (1.0, math.nan), (math.inf, -math.inf), (3e38, math.inf)],
+    ("got", "expected"), [(2**53 + 1, 2**53), (math.nan, 1.0), (1.0, math.nan), (math.inf, -math.inf), (3e38, math.inf)]
 )
 def test_integers_and_non_finite_values_are_exact(got, expected):
     with pytest.raises(wb.Mismatch):
@@ -201,3 +200,52 @@ def test_the_sanitizer_finds_a_stray_read_that_leaves_the_result_right():
     assert wb.check(tiled).passed
     with pytest.raises(wb.Mismatch, match=r"(?s)Invalid __global__ read.*tokens=1"):
         wb.check(tiled, sanitize=True)
+
+
+@pytest.mark.parametrize("masked", [1, 48, 60])
+def test_a_masks_large_values_do_not_excuse_the_rest_of_the_row(masked):
+    exact = torch.randn(2, 64, dtype=torch.float64)
+    exact[:, :masked] -= 1e9
+    wb.assert_close(exact.float(), exact)
+    with pytest.raises(wb.Mismatch):
+        wb.assert_close(exact.float() + 1e-3, exact)
+
+
+def test_an_op_can_widen_its_tolerance():
+    with pytest.raises(wb.Mismatch, match="give it a wider rtol or atol"):
+        wb.check(doubling().impl(lambda x: 2.0002 * x, name="near"))
+    assert wb.check(doubling(rtol=1e-3).impl(lambda x: 2.0002 * x, name="near")).passed
+
+
+def test_a_users_top_k_may_break_ties_its_own_way_and_no_more():
+    op = wb.op(inputs=lambda: {"x": torch.randn(16, 64).round()}, name="top")(lambda x: x.topk(8).indices)
+
+    def last_first(x):
+        return (63 - x.flip(1).sort(descending=True, stable=True).indices)[:, :8]
+
+    assert wb.check(op.impl(last_first)).passed
+    for wrong in (
+        lambda x: last_first(x)[:, [0, 1, 2, 3, 4, 5, 6, 6]],
+        lambda x: last_first(-x),
+        lambda x: last_first(x) - 64,
+    ):
+        with pytest.raises(wb.Mismatch):
+            wb.check(op.impl(wrong, name="wrong"))
+
+
+def test_bool_inputs_and_returned_numbers():
+    op = wb.op(inputs=lambda: {"ok": torch.rand(3, 5) < 2}, name="negate")(lambda ok: (~ok, len(ok)))
+    assert wb.check(op.impl(op.reference, name="same")).passed
+    with pytest.raises(wb.Mismatch, match="is -5 but should be 3"):
+        wb.check(op.impl(lambda ok: (~ok, -5), name="miscounts"))
+
+
+def test_an_output_that_overlaps_another_argument_is_refused():
+    def inputs(shift):
+        buffer = torch.randn(16)
+        return {"x": buffer[:8], "out": buffer[shift : shift + 8]}
+
+    op = wb.op(inputs=inputs, writes=["out"], cases=wb.grid(shift=[8, 4]), name="copy")(lambda x, out: out.copy_(x))
+    assert wb.check(op.impl(op.reference, name="same"), shift=8).passed
+    with pytest.raises(ValueError, match="out is written and overlaps x"):
+        wb.check(op, shift=4)

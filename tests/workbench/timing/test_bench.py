@@ -22,16 +22,7 @@ def made_up(times, source="", op="row_sum"):
     """`times` maps an implementation to its microseconds on 1 and on 3 tokens. All but `tiled` are peers."""
     entrants = [Entrant(name, name != "tiled", source if name == "tiled" else "", i) for i, name in enumerate(times)]
     timings = [
-        Timing(
-            name,
-            {"tokens": tokens, "hidden": 96},
-            {},
-            4_000_000 * tokens,
-            [us[i]] * 9,
-            [us[i] / 2] * 9,
-            20,
-            1,
-        )
+        Timing(name, {"tokens": tokens, "hidden": 96}, {}, 4_000_000 * tokens, [us[i]] * 9, [us[i] / 2] * 9, 20, 1)
         for i, tokens in enumerate([1, 3])
         for name, us in times.items()
     ]
@@ -85,10 +76,7 @@ def test_results_survive_saving(tmp_path):
     [
         (lambda d: d.update(version=9), "version is 9"),
         (lambda d: d["results"][0].pop("machine"), r"results\[0\] has a missing or unknown 'machine'"),
-        (
-            lambda d: d["results"][0]["timings"][1].update(cold=["2,0"]),
-            r"timings\[1\].cold must be a list of times",
-        ),
+        (lambda d: d["results"][0]["timings"][1].update(cold=["2,0"]), r"timings\[1\].cold must be a list of times"),
     ],
 )
 def test_damaged_results_name_their_file_and_field(tmp_path, damage, message):
@@ -147,11 +135,7 @@ def test_a_real_run_with_slow_wrong_missing_and_crashing_peers():
     rows = bench.frame.set_index("impl")
     assert list(rows.index) == ["tiled", "torch eager", "torch.compile", "slow on the host", "wrong"]
     assert rows.host_us["slow on the host"] >= 2000
-    assert (rows.launches["tiled"], rows.launches["torch eager"], rows.nbytes["tiled"]) == (
-        1,
-        2,
-        3 * 3 * 96 * 4,
-    )
+    assert (rows.launches["tiled"], rows.launches["torch eager"], rows.nbytes["tiled"]) == (1, 2, 3 * 3 * 96 * 4)
     assert "should be" in rows.fault["wrong"]
     assert [reason.split()[0] for reason in bench.left_out] == ["absent:", "crashes"]
     assert bench.machine.card == torch.cuda.get_device_name()

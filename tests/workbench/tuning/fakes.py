@@ -29,6 +29,8 @@ def doubling(modes, sizes=(1,), checks=()):
             raise ZeroDivisionError("no luck")
         if mode == "writes nothing" or (mode == "fails at 7" and len(x) == 7):
             return
+        if mode == "ignores strides":
+            x = x.as_strided(x.shape, (96, 1))
         columns = 64 if mode == "stops short" else None
         out[:, :columns] = 2 * x[:, :columns]
 

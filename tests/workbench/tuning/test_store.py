@@ -51,11 +51,7 @@ def swept(tmp_path_factory):
         pytest.param("first + second", "second + first", {}, 0, id="helper"),
         pytest.param("x.sum(1)", "x[:, 0] + x[:, 1]", {}, 0, id="reference"),
         pytest.param(
-            "torch.randn(tokens, 2, hidden)",
-            "torch.randn(tokens, 2, hidden + 8)[..., :hidden]",
-            {},
-            0,
-            id="layout",
+            "torch.randn(tokens, 2, hidden)", "torch.randn(tokens, 2, hidden + 8)[..., :hidden]", {}, 0, id="layout"
         ),
         pytest.param("", "", {"hidden": 64}, 0, id="case"),
         pytest.param("", "", {"cache": "warm"}, 0, id="cache state"),

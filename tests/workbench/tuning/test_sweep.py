@@ -1,4 +1,5 @@
 import collections
+import os
 import time
 
 import pytest
@@ -77,8 +78,7 @@ def test_a_cell_kernel_with_a_config_that_does_not_compile(store):
     sweep = wb.sweep(
         run_cell(
             ROW_SUM.replace(
-                "    return first + second",
-                "    tl.static_assert(first.shape[0] != 32)\n    return first + second",
+                "    return first + second", "    tl.static_assert(first.shape[0] != 32)\n    return first + second"
             )
         )["tiled"],
         store=store,
@@ -206,3 +206,43 @@ def test_auto_runs_the_swept_config(store, tables, monkeypatch):
     monkeypatch.setattr(cuda_impl._KERNEL, "launch", lambda *a, **k: launches.append(k["defines"]) or launch(*a, **k))
     assert (sk.sum_reduce(torch.ones(32, 8, 512, dtype=torch.bfloat16, device="cuda")) == 8).all()
     assert [(d["THREADS"], d["PACKS"]) for d in launches] == [(tabled.config["THREADS"], tabled.config["PACKS"])]
+
+
+def test_a_winner_faces_the_other_layouts_on_the_case_that_it_won(store):
+    times = {"right": 9, "ignores strides": 1}
+    sweep = wb.sweep(doubling(list(times), sizes=[1, 4]), timer=looked_up(times), store=store)
+    assert winners(sweep) == ["right", "right"]
+    assert "padded rows" in sweep.rejected[0].reason
+
+
+@pytest.mark.parametrize("fail", [os.abort, lambda: 1 / 0])
+def test_the_runner_up_wins_if_the_best_fails_in_the_final(store, tmp_path, fail):
+    def timer(run, config):
+        with (tmp_path / config["mode"]).open("ab") as calls:
+            if config["mode"] == "best" and calls.write(b".") and calls.tell() > 12:
+                fail()
+        return {"slow": 9, "best": 1, "second": 2}[config["mode"]]
+
+    sweep = wb.sweep(doubling(["slow", "best", "second"]), timer=timer, store=store)
+    assert (winners(sweep), list(causes(sweep))) == (["second"], ["best"])
+
+
+def test_an_error_that_may_be_the_machines_is_tried_again(store, tmp_path):
+    needed = tmp_path / "needed"
+    impl = doubling("a").op.impl(lambda x, out: (needed.stat(), out.copy_(2 * x)), name="needy")
+    with pytest.raises(wb.SweepFailed, match="FileNotFoundError"):
+        wb.sweep(impl, store=store)
+    needed.touch()
+    assert not wb.sweep(impl, store=store).rejected
+
+
+def test_a_function_as_a_config_counts_by_its_code_and_cannot_be_exported(store, tables):
+    def swept(body):
+        step = run_cell(f"def step(x): return {body}")["step"]
+        impl = doubling("a").op.impl(lambda x, out, f=torch.neg: out.copy_(f(x)), name="calls", f=[step])
+        return wb.sweep(impl, timer=lambda run, config: 1, store=store)
+
+    with pytest.raises(ValueError, match="but f has other values"):
+        swept("2 * x").export()
+    with pytest.raises(wb.SweepFailed):
+        swept("3 * x")
