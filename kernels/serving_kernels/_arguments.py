@@ -56,7 +56,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str =
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} is {type(value).__name__} but must be a number")
-    if not abs(value) <= _LARGEST_FP32:
+    if not abs(float(value)) <= _LARGEST_FP32:
         raise ValueError(f"{name} is {value} but must be finite in fp32")
     return float(value)
 

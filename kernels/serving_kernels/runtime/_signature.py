@@ -112,7 +112,7 @@ def _scalar(code: str) -> tuple[Callable[[Any], Any], Any]:
     def integer(arg: Any) -> int:
         if not isinstance(arg, (int, numbers.Integral)):
             raise TypeError(f"is {name} but got {type(arg).__name__}")
-        if not low <= arg <= high:
+        if not low <= int(arg) <= high:
             raise ValueError(f"is {name}, which cannot hold {arg}")
         return int(arg)
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: lab test lint env tables results notebooks
+
+lab: $(INSTALLED)  ## Open JupyterLab on the first notebook. LAB_ARGS go to Jupyter.
+	$(BIN)/workbench lab --dir notebooks $(LAB_ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest --nbval notebooks/
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+env: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,ray]'
+	touch $@
+
+# The rest need a GPU, and rewrite files that are committed.
+
+tables: $(INSTALLED)
+	$(BIN)/python scripts/ship_tables.py
+
+results: $(INSTALLED)
+	$(BIN)/workbench bench --json workbench/recorded/bench.json
+	$(BIN)/python scripts/write_figures.py
+
+notebooks: $(INSTALLED)
+	$(BIN)/python scripts/refresh_notebooks.py execute
+	$(BIN)/python scripts/refresh_notebooks.py pictures

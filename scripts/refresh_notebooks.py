@@ -1,0 +1,61 @@
+"""Regenerate the saved outputs of the notebooks, in two steps that may run on different machines."""
+
+import base64
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import nbformat
+import typer
+
+NOTEBOOKS = Path(__file__).resolve().parent.parent / "notebooks"
+PLOTLY = "application/vnd.plotly.v1+json"
+
+app = typer.Typer(add_completion=False)
+
+
+def _chosen(paths: list[Path] | None) -> list[Path]:
+    return paths or sorted(NOTEBOOKS.glob("*.ipynb"))
+
+
+@app.command()
+def execute(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
+    """Run them, one at a time, and record their timings. Needs a GPU."""
+    import torch
+    from nbclient import NotebookClient
+
+    if not torch.cuda.is_available():
+        raise SystemExit("The saved outputs hold real timings, so this step needs a GPU.")
+    if not paths:
+        shutil.rmtree(NOTEBOOKS / "recorded", ignore_errors=True)
+    os.environ["WORKBENCH_RECORD"] = str(NOTEBOOKS / "recorded")
+    for path in _chosen(paths):
+        notebook = nbformat.read(path, as_version=4)
+        NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": path.parent}}).execute()
+        notebook.metadata.pop("widgets", None)
+        for cell in notebook.cells:
+            if "outputs" in cell:  # progress bars and warnings, which name this machine's paths
+                cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        nbformat.write(notebook, path)
+        print(f"executed {path.name}", flush=True)
+
+
+@app.command()
+def pictures(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
+    """Give each figure a PNG, for viewers that run no JavaScript. Needs Chromium or Chrome."""
+    import plotly.io
+
+    for path in _chosen(paths):
+        notebook = nbformat.read(path, as_version=4)
+        for data in (output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])):
+            if figure := data.get(PLOTLY):
+                png = plotly.io.to_image(
+                    figure, "png", width=900, height=figure["layout"].get("height"), validate=False
+                )
+                data["image/png"] = base64.b64encode(png).decode()
+        nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    app()
