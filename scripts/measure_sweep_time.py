@@ -13,7 +13,7 @@ import workbench as wb
 from serving_kernels.moe.reduce.triton_impl import _sum_reduce
 
 TOKENS = [1, 16, 256, 1024, 4096]
-SPACE: dict[str, list[Any]] = {
+SPACE: dict[str, Any] = {
     "BLOCK": [128, 256, 512, 1024, 2048],
     "EVICT": ["", "evict_first"],
     "PDL": [True, False],

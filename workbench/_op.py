@@ -80,11 +80,12 @@ def compiled_afresh(function: Function) -> Function:
     Dynamo files its work under the code object, and after eight shapes quietly runs eagerly instead.
     A copy of the code has a file of its own.
     """
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    copy = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    if not isinstance(function, types.FunctionType):
+        return compiled_afresh(lambda *args, **kwargs: function(*args, **kwargs))
+    # Not a wrapper: Dynamo would look for an inlined function's globals in the worker's own __main__.
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
     return torch.compile(copy, dynamic=False)
 
 

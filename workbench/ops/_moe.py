@@ -63,4 +63,6 @@ def map_and_mask(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As an engine writes it after a router of its own, whose ids it trusts."""
     dead = torch.arange(len(ids), device=ids.device)[:, None] >= live_tokens
-    return weights.masked_fill(dead, 0), to_physical[ids].int().masked_fill(dead, -1)
+    physical = to_physical[ids].int().masked_fill(dead, -1)
+    # Masking the weights by the ids, rather than by `dead`, lets torch.compile make one kernel of both.
+    return weights.masked_fill(physical < 0, 0), physical

@@ -28,6 +28,9 @@ def inputs(
 
 
 def eager(x: torch.Tensor, out: torch.Tensor, scale: float) -> None:
+    if torch.compiler.is_compiling():
+        # Inductor fuses slot-by-slot additions into one pass, and makes a slower kernel of torch.sum.
+        return reference.sum_reduce(x, out, scale)
     torch.sum(x, 1, out=out)
     if scale != 1:
         out.mul_(scale)

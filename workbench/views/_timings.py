@@ -33,7 +33,7 @@ def page(bench: Bench) -> Page:
             table,
             f"Floor: an empty kernel takes {floors.launch_us:.2f} us; memory reads {floors.read_gbps:,.0f} GB/s and "
             f"writes {floors.write_gbps:,.0f}; L2 reads {floors.cached_gbps:,.0f}.",
-            *(_summary(name, mean, rows) for name, mean in bench.speedups.items()),
+            *(_summary(name, mean, rows) for name, mean in bench.speedups.items() if name != baseline),
             *(f"{row['impl']} is timed, but wrong at {row['case']}: {row['fault']}" for row in rows if row["fault"]),
             *(f"Left out: {reason}" for reason in bench.left_out),
         ],

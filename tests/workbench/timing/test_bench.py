@@ -125,7 +125,7 @@ def test_launches_are_counted():
 
 @pytest.mark.gpu
 def test_a_real_run_with_slow_wrong_missing_and_crashing_peers():
-    cell = run_cell(ROW_SUM)
+    cell = run_cell(ROW_SUM.replace("x.sum(1)", "torch.sum(x, 1)"))
     op, tiled = cell["row_sum"], cell["tiled"]
     op.peer(lambda x, out: (time.sleep(0.002), tiled.function(x, out))[1], name="slow on the host")
     op.peer(lambda x, out: out.zero_(), name="wrong")
@@ -145,3 +145,11 @@ def test_a_real_run_with_slow_wrong_missing_and_crashing_peers():
 def test_a_wrong_implementation_is_not_timed():
     with pytest.raises(wb.Mismatch):
         wb.bench(run_cell(ROW_SUM.replace("first + second", "first"))["tiled"], peers=False)
+
+
+def test_torch_compile_takes_a_reference_from_a_cell_at_any_number_of_shapes(monkeypatch):
+    graphs, compile_ = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **k: compile_(f, backend=lambda g, _: graphs.append(g) or g, **k))
+    op = run_cell(ROW_SUM.replace("x.sum(1)", "torch.sum(x, 1)"))["row_sum"]
+    assert wb.check(op["torch.compile"], tokens=range(2, 14), thorough=False, isolate=False).passed == 12
+    assert len(graphs) == 12

@@ -1,0 +1,89 @@
+"""Write the recorded benchmark into README.md and docs/performance.md, between their markers."""
+
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+from workbench.views._page import microseconds, split_parameters
+
+ROOT = Path(__file__).resolve().parent.parent
+RECORDING = ROOT / "workbench" / "recorded" / "bench.json"
+
+# The README's rows: a title, an op, and which of its cases.
+HEADLINES = [
+    ("`topk_route`, four models", "topk_route", "post == 'none'"),
+    ("`topk_route` with map and mask, DeepSeek-V3", "topk_route", "post == 'map+mask'"),
+    ("`sum_reduce`", "sum_reduce", "us > 0"),
+    ("`apply_bitmask`", "apply_bitmask", "us > 0"),
+]
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def headline(benches: dict[str, wb.Bench]) -> str:
+    rows = []
+    for title, op, cases in HEADLINES:
+        frame = benches[op].frame.query(f"impl == 'auto' and {cases}")
+        rows.append(
+            {
+                "Op": title,
+                "Cases": len(frame),
+                "Geometric mean": f"**{statistics.geometric_mean(frame.ratio):.2f}x**",
+                "Worst": f"{frame.ratio.min():.2f}x",
+                "Best": f"{frame.ratio.max():.2f}x",
+            }
+        )
+    return f"{_table(rows)}\n\nMeasured on {benches[op].machine}."
+
+
+def cells(bench: wb.Bench) -> str:
+    varying, fixed = split_parameters(timing.case for timing in bench.timings)
+    other = "warm" if bench.cache == "cold" else "cold"
+    rows = []
+    for _, case in bench.frame.groupby("case", sort=False):
+        by_name = case.set_index("impl")
+        auto, times = by_name.loc["auto"], by_name.us.map(microseconds)
+        rows.append(
+            {name: auto[name] for name in varying}
+            | {entrant.name: times.get(entrant.name, "") for entrant in bench.entrants}
+            | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": f"**{auto.ratio:.2f}x**"}
+            | {f"{other} ratio": f"{case[case.peer][f'{other}_us'].min() / auto[f'{other}_us']:.2f}x"}
+        )
+    hosts = bench.frame.groupby("impl", sort=False).host_us.median()
+    notes = [
+        f"Host time of an eager call, median over the cases: {', '.join(f'{n} {us:.0f} us' for n, us in hosts.items())}.",
+        *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
+        *(f"Left out: {reason}." for reason in bench.left_out),
+    ]
+    return "\n\n".join([f"### `{bench.op}`, {bench.cache}", f"With {fixed}.", _table(rows), *notes])
+
+
+def details(benches: dict[str, wb.Bench]) -> str:
+    first = next(iter(benches.values()))
+    peers = {f"{e.name} {e.source}" for bench in benches.values() for e in bench.entrants if e.is_peer and e.source}
+    floors = first.floors
+    assert floors is not None
+    summary = (
+        f"Measured on {first.machine}, beside {', '.join(sorted(peers))}. An empty kernel took "
+        f"{floors.launch_us:.2f} us. Memory read at {floors.read_gbps:,.0f} GB/s and wrote at "
+        f"{floors.write_gbps:,.0f}, and L2 read at {floors.cached_gbps:,.0f}."
+    )
+    return "\n\n".join([summary, *map(cells, benches.values())])
+
+
+def pages() -> dict[Path, str]:
+    """What each page should hold."""
+    benches = {bench.op: bench for bench in wb.load(RECORDING)}
+    figures = {ROOT / "README.md": headline(benches), ROOT / "docs" / "performance.md": details(benches)}
+    marked = re.compile(r"(?s)(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)")
+    return {path: marked.sub(text.replace("\\", r"\\") + "\n", path.read_text()) for path, text in figures.items()}
+
+
+if __name__ == "__main__":
+    for page, content in pages().items():
+        page.write_text(content)
