@@ -56,7 +56,7 @@ def cells(bench: wb.Bench) -> str:
         )
     hosts = bench.frame.groupby("impl", sort=False).host_us.median()
     notes = [
-        f"Host time of an eager call, median over the cases: {', '.join(f'{n} {us:.0f} us' for n, us in hosts.items())}.",
+        f"Median host time of an eager call: {', '.join(f'{name} {us:.0f} us' for name, us in hosts.items())}.",
         *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
         *(f"Left out: {reason}." for reason in bench.left_out),
     ]

@@ -6,6 +6,7 @@ import re
 import site
 import socket
 import subprocess
+import time
 import urllib.error
 import urllib.request
 import venv
@@ -28,6 +29,8 @@ def installed(request, tmp_path_factory):
     venv.create(folder / "env")
     (packages,) = (folder / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    for libraries in importlib.util.find_spec("nvidia").submodule_search_locations[:1]:
+        (packages / "nvidia").symlink_to(libraries)  # NVRTC is looked for in the environment itself
     source = f"git+{ROOT.as_uri()}"
     if request.param == "wheel":
         python("-m", "build", "--no-isolation", "--outdir", folder, ROOT)  # by way of the source archive
@@ -82,5 +85,10 @@ def test_lab_keeps_edits_and_serves_on_loopback_with_a_token(installed, tmp_path
 
 def fetch(port, path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(100):  # Jupyter prints its address just before it listens
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                break
+        time.sleep(0.2)
     with opener.open(f"http://127.0.0.1:{port}/{path}", timeout=60) as response:
         return response.url, response.read().decode()

@@ -63,6 +63,8 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
     if size or roofline:
         figure.update_xaxes(type="log", title_text="bytes moved" if roofline else escape(size or ""), title_standoff=4)
         figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete", showgrid=True)
+    if roofline:
+        figure.update_xaxes(dtick=1, exponentformat="SI")
     figure.update_yaxes(title_text="GB/s" if roofline else "microseconds a call", col=1)
     title = f"{result.op}, {result.cache}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
     return _styled(figure, title, provenance(result), 140 + 300 * lines)
