@@ -9,6 +9,7 @@ import serving_kernels as sk
 import workbench as wb
 from tests.support import DEVICE, ROW_SUM, run_cell
 from tests.workbench.tuning.fakes import doubling, looked_up, winners
+from workbench.views._progress import _Bar
 
 CUDA_CELL = '''
 import torch
@@ -246,3 +247,11 @@ def test_a_function_as_a_config_counts_by_its_code_and_cannot_be_exported(store,
         swept("2 * x").export()
     with pytest.raises(wb.SweepFailed):
         swept("3 * x")
+
+
+def test_progress_counts_every_trial(store, monkeypatch):
+    steps = collections.Counter()
+    monkeypatch.setattr(_Bar, "expect", lambda _, count: steps.update(expected=count))
+    monkeypatch.setattr(_Bar, "advance", lambda _: steps.update(done=1))
+    wb.sweep(doubling("abc", sizes=[1, 2]), timer=lambda run, config: 1, store=store)
+    assert steps == {"expected": 6, "done": 6}
