@@ -15,6 +15,7 @@ from ._machine import DEFAULT_ARCH, version_of
 from .checking._sanitizer import find_sanitizer
 from .ops import Builtins
 
+_PEER_PACKAGES = {"sgl_kernel": "sglang-kernel"}
 _REINSTALL = "install the workbench again with its dependencies"
 
 
@@ -32,6 +33,8 @@ class Ability:
 def _attempt(name: str, probe: Callable[[], str], remedy: str, required: bool = False) -> Ability:
     try:
         return Ability(name, True, probe(), remedy, required)
+    except importlib.metadata.PackageNotFoundError:
+        return Ability(name, False, "not installed", remedy, required)
     except Exception as error:
         return Ability(name, False, str(error).partition("\n")[0], remedy, required)
 
@@ -96,7 +99,7 @@ def _peers() -> Iterator[Ability]:
                 package = peer.requires.partition(".")[0]
                 packages[package] = packages.get(package) or peer._missing()
     for package, missing in packages.items():
-        remedy = "docs/performance.md lists the peers' packages and versions"
+        remedy = f"pip install {_PEER_PACKAGES.get(package, package)}, in a release built for your torch and GPU"
         yield Ability(f"peer {package}", not missing, missing or version_of(package), remedy)
 
 
@@ -107,7 +110,11 @@ def abilities() -> Iterator[Ability]:
         "compile CUDA C++", lambda: _compiler("cuda"), "pip install cuda-bindings nvidia-cuda-nvrtc", required=True
     )
     has_driver = shutil.which("nvidia-smi") is not None
-    remedy = "install a CUDA build of torch that suits the driver" if has_driver else "use a machine with an NVIDIA GPU"
+    remedy = (
+        "install a CUDA build of torch that suits the driver"
+        if has_driver
+        else "use an NVIDIA GPU, with a CUDA build of torch"
+    )
     yield _attempt("run and time on a GPU", _gpu, f"{remedy}; until then timings are recorded ones")
     yield _attempt("tuned tables", _tables, "workbench sweep --export")
     yield _attempt("kernel cache", _cache, "set SERVING_KERNELS_CACHE to a folder that can be written")

@@ -8,8 +8,8 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .._cases import Case, Config, label, plain
 from .._fingerprint import exact_fingerprint
@@ -17,15 +17,12 @@ from .._machine import Machine
 from .._op import Impl
 from ..checking._check import compile_ahead, examine
 from ..isolation import CompilePool, Worker
+from ._finalists import Candidate, Field, Runner, identity
 from ._rejection import rejection
 from ._space import configs
 from ._store import Record
 from ._sweep_timer import CustomTimer, SweepTimer
 
-Candidate = tuple[str, Config]
-
-# Configs this close to their implementation's best rough time are timed again, side by side.
-_FINALIST_MARGIN = 1.03
 _MOST_FINALISTS = 32
 # Half of these rounds choose the winner, and the other half give the times that are reported.
 _FINAL_ROUNDS = 20
@@ -43,19 +40,7 @@ class Plan:
     where: Callable[..., Any] | None
     timeout: float
     thorough: bool
-    incumbents: dict[tuple[str, str], Config] = field(default_factory=dict)
-
-
-class _Timed(NamedTuple):
-    """Rank 0 is the incumbent."""
-
-    us: float
-    rank: int
-    candidate: Candidate
-
-
-def identity(name: str, config: Config) -> tuple[str, str]:
-    return name, label(dict(sorted(config.items())))
+    incumbents: dict[tuple[str, str], Config]
 
 
 class Searcher(contextlib.ExitStack):
@@ -105,20 +90,29 @@ class Searcher(contextlib.ExitStack):
         stored = [self._stored(known, start) for start in starts]
         fresh = [(name, stand_ins, config) for (_, (name, config)), hit in zip(ranked, stored, strict=True) if not hit]
         self._pool.compile(fresh, self._plan.timeout, deadline - seconds / 2 if seconds < math.inf else math.inf)
-        timed: list[_Timed] = []
+        field = Field()
+        self._worker.call("drop_anchor")
         for (rank, candidate), start, record in zip(ranked, starts, stored, strict=True):
             if record is None:
                 if rank and time.monotonic() > deadline:
                     continue
-                best_us = min((rival.us for rival in timed if rival.candidate[0] == candidate[0]), default=math.inf)
-                record = start | self._try(candidate, case, best_us, limited)
+                record = start | self._try(candidate, case, field, limited)
             yield record
             if record.get("us") is not None and identity(*candidate) not in barred:
-                timed.append(_Timed(record["us"], rank, candidate))
-        yield from self._final(known, timed, case)
+                field.runners.append(Runner(candidate, record["us"], is_incumbent=rank == 0))
+        yield from self._finals(known, field, case)
 
-    def _try(self, candidate: Candidate, case: Case, best_us: float, limited: bool) -> Record:
-        (name, config), timeout = candidate, self._plan.timeout
+    def _drift(self, field: Field, case: Case) -> float:
+        """How much slower the anchor is now than when it was first timed."""
+        if field.runners:
+            (name, config), first_us = field.runners[0].candidate, field.runners[0].us
+            self._worker.call("prepare_timing", case)
+            with contextlib.suppress(Exception):  # not the next config's fault; the final finds whose it is
+                return self._worker.call("time_anchor", name, case, config, timeout=self._plan.timeout) / first_us
+        return 1.0
+
+    def _try(self, candidate: Candidate, case: Case, field: Field, limited: bool) -> Record:
+        (name, config), timeout, drift = candidate, self._plan.timeout, self._drift(field, case)
         self._worker.call("prepare_timing" if self._is_timed else "prepare", case)
         try:
             if self.machine.card is None:
@@ -128,14 +122,16 @@ class Searcher(contextlib.ExitStack):
                 return {"status": "rejected", "cause": "unsupported", "reason": outcome.reason}
             if outcome.status != "passed" or not self._is_timed:
                 return {"status": "passed" if outcome.status == "passed" else "compiled"}
-            status, us = self._worker.call("screen", name, case, config, best_us, timeout=timeout)
-            return {"status": status, "us": us}
+            status, us = self._worker.call("screen", name, case, config, field.best_us(name) * drift, timeout=timeout)
+            return {"status": status, "us": round(us / drift, 4)}
         except Exception as error:
             return rejection(error, timeout)
 
-    def _final(self, known: dict[str, Record], timed: list[_Timed], case: Case) -> Iterator[Record]:
+    def _finals(self, known: dict[str, Record], field: Field, case: Case) -> Iterator[Record]:
+        """One final, and another if its times show that a lucky leader had kept a rival out of it."""
         most = _MOST_FINALISTS
-        while finalists := _finalists(timed, most):
+        met: list[Candidate] = []
+        while (finalists := field.finalists(most)) and any(candidate not in met for candidate in finalists):
             start = self._record("final", finalists, case, self._card_id)
             try:
                 record = self._stored(known, start) or start | {"finalists": self._confirm(finalists, case)}
@@ -143,13 +139,15 @@ class Searcher(contextlib.ExitStack):
                 # A fault that comes and goes: run each finalist alone to find whose it is, and choose again.
                 faults = list(self._faults(finalists, case))
                 yield from faults
-                faulty = {identity(fault["impl"], fault["config"]) for fault in faults}
-                timed = [rival for rival in timed if identity(*rival.candidate) not in faulty]
+                field.remove(faults)
+                met.clear()
                 if not faults and not (most := most // 4):  # nobody's: perhaps too many graphs at once
                     raise
             else:
-                yield record
-                return
+                yield record | {"drift": field.correct(record)}
+                met += finalists
+                if len(met) >= _MOST_FINALISTS:
+                    return  # that many are level, and more would only tie too
 
     def _faults(self, finalists: list[Candidate], case: Case) -> Iterator[Record]:
         for candidate in finalists:
@@ -190,14 +188,3 @@ class Searcher(contextlib.ExitStack):
         except Exception as error:
             return rejection(error, plan.timeout)
         return {"status": "passed"}
-
-
-def _finalists(timed: list[_Timed], most: int) -> list[Candidate]:
-    """For each implementation, the closest to its best, and its incumbent."""
-    finalists = []
-    for name in dict.fromkeys(rival.candidate[0] for rival in timed):
-        own = [rival for rival in timed if rival.candidate[0] == name]
-        times = sorted(rival.us for rival in own)
-        close = sorted((r for r in own if r.us <= _FINALIST_MARGIN * times[0]), key=lambda rival: rival.us)[:most]
-        finalists += [rival.candidate for rival in own if rival.rank == 0 or rival in close]
-    return finalists

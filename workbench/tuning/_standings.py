@@ -8,8 +8,8 @@ import numpy as np
 
 from .._cases import label, plain
 from ..timing._statistics import SAME, paired_ratio
+from ._finalists import Candidate, identity
 from ._result import Trial
-from ._searcher import Candidate, identity
 from ._store import Record
 
 Identity = tuple[str, str]
@@ -20,6 +20,8 @@ class Standings:
         self.candidates: dict[Identity, Candidate] = {}
         self.verdicts: dict[tuple[Identity, str], Record] = {}
         self._trials: dict[str, dict[Identity, Trial]] = {}
+        self._drifts: dict[str, float] = {}
+        self._earlier: dict[str, dict[Identity, list[float]]] = {}  # from finals that a later one replaced
         self._finals: dict[str, dict[Identity, list[float]]] = {}
 
     def add(self, record: Record) -> None:
@@ -38,6 +40,8 @@ class Standings:
             update: Record = {name: record.get(name, default) for name, default in fields.items()}
             self._trials[case][key] = dataclasses.replace(self._trials[case][key], **update)
         elif record["kind"] == "final":
+            self._drifts[case] = record["drift"]
+            self._earlier.setdefault(case, {}).update(self._finals[case])
             self._finals[case] = {identity(row["impl"], row["config"]): row["samples"] for row in record["finalists"]}
         else:
             self.verdicts[identity(record["impl"], record["config"]), case] = record
@@ -77,6 +81,10 @@ class Standings:
                     trial = dataclasses.replace(
                         trial, status="confirmed", us=round(us, 3), is_winner=key == winner, in_table=key == tabled
                     )
+                elif trial.us is not None and (samples := self._earlier.get(case, {}).get(key)):
+                    trial = dataclasses.replace(trial, us=round(statistics.median(samples), 3))
+                elif trial.us is not None:  # onto the final's scale
+                    trial = dataclasses.replace(trial, us=round(trial.us * self._drifts.get(case, 1), 3))
                 result.append(trial)
         return result
 

@@ -13,8 +13,9 @@ from .._inputs import small_cases
 from .._op import Impl
 from .._progress import Progress
 from ._executors import Here, Job, OnRay
+from ._finalists import Candidate, identity
 from ._result import Sweep, SweepFailed
-from ._searcher import Candidate, Plan, identity
+from ._searcher import Plan
 from ._space import refuse_if_huge
 from ._standings import Standings
 from ._store import Record, Store

@@ -25,6 +25,7 @@ class SweepTimer(Timer):
         super().__init__(impls)
         self._cache, self._custom = cache, custom
         self._rig: Rig | None = None
+        self._anchor: Sampler | None = None
 
     def card_id(self) -> str | None:
         return str(torch.cuda.get_device_properties().uuid) if torch.cuda.is_available() else None
@@ -33,7 +34,7 @@ class SweepTimer(Timer):
         return plain(self.op.table_case(**self.inputs(case)) if self.op.table_case else case)
 
     def forget(self) -> None:
-        self._rig = None
+        self._rig = self._anchor = None
         super().forget()
 
     def prepare_timing(self, case: Case) -> None:
@@ -53,6 +54,15 @@ class SweepTimer(Timer):
                 return float(custom(run, config))
 
         return sample
+
+    def drop_anchor(self) -> None:
+        self._anchor = None
+
+    def time_anchor(self, name: str, case: Case, config: Config) -> float:
+        """The same config all through a search, so its graph is kept."""
+        if self._anchor is None:
+            self._anchor = self._sampler(name, case, config)
+        return statistics.median(self._anchor() for _ in range(3))
 
     def screen(self, name: str, case: Case, config: Config, best_us: float) -> tuple[str, float]:
         """A rough time, and whether the config was "dropped" early or "timed"."""

@@ -22,11 +22,11 @@ def page(report: CheckReport) -> Page:
 def _summary(outcomes: list[Outcome], card: str | None) -> list[str]:
     tally = collections.Counter((outcome.status, outcome.reason) for outcome in outcomes)
     interpreted = any(outcome.interpreted for outcome in outcomes)
-    on_cpu = "in the interpreter" if interpreted else "on the CPU, launching no kernel"
+    on_cpu = "in the interpreter" if interpreted else "on the CPU without running a kernel"
     phrases = {
         "passed": "passed {n} " + (f"on {card}" if card else on_cpu),
         "compiled": f"compiled {{n}} for {DEFAULT_ARCH}, but running CUDA takes a GPU",
-        "too large": "skipped {n} too large for the interpreter",
+        "too large": "skipped {n} too large for a CPU",
         "unsupported": "does not support {n}",
         "missing": "left out",
     }

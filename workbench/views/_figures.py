@@ -120,7 +120,8 @@ def sweep(result: Sweep) -> go.Figure:
         z=[[slowdowns[name].get(case) for case in fastest] for name in names],
         texttemplate="%{z:.2f}", colorscale="YlOrRd", zmin=1, zmax=2, xgap=1, ygap=1, colorbar_title="time / best",
     )  # fmt: skip
-    title = f"{shown.op}: the {len(names)} steadiest of {len(slowdowns)} timed configs"
+    title = f"{shown.op}: configs by their worst case"
+    title += f" (the best {len(names)} of {len(slowdowns)})" if len(names) < len(slowdowns) else ""
     subtitle = f"{'Measured' if shown is result else 'Recorded'} on {shown.machine}"
     figure = go.Figure(heat).update_yaxes(autorange="reversed", dtick=1).update_xaxes(type="category")
     return _styled(figure, title, subtitle, 220 + 20 * len(names))

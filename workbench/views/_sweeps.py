@@ -21,7 +21,7 @@ def page(sweep: Sweep) -> Page:
     if sweep.best:
         blocks += _winners(sweep, "Measured")
     else:
-        skipped = f" Too large for the interpreter: {count(len(sweep.too_large), 'case')}." if sweep.too_large else ""
+        skipped = f" Too large for a CPU: {count(len(sweep.too_large), 'case')}." if sweep.too_large else ""
         blocks.append(f"Configs were checked without a GPU, and compiled for {sweep.machine.arch}.{skipped}")
         blocks += _winners(sweep.recorded, "Recorded") if sweep.recorded else [NONE_RECORDED]
     by_cause: dict[str, list[Trial]] = {}

@@ -32,7 +32,9 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
         raise ValueError(f"{path}: format must be {kind!r}")
     version = document.get("version")
     if isinstance(version, bool) or version not in range(1, newest + 1):
-        raise ValueError(f"{path}: version is {version!r}, but must be a whole number, and this release reads up to {newest}")
+        raise ValueError(
+            f"{path}: version is {version!r}, but must be a whole number, and this release reads up to {newest}"
+        )
     return document
 
 

@@ -40,6 +40,8 @@ def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str 
     Nearness is decided field by field, in the order of `case`: numbers by their ratio, the rest by
     equality. `backend` limits the search to that back end's entries.
     """
+    if not isinstance(op, str):
+        raise TypeError(f"op is {type(op).__name__} but must be the op's name")
     return _nearest(op, arch, tuple(case.items()), backend)
 
 

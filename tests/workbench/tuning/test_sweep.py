@@ -1,4 +1,5 @@
 import collections
+import itertools
 import os
 import time
 
@@ -255,3 +256,28 @@ def test_progress_counts_every_trial(store, monkeypatch):
     monkeypatch.setattr(_Bar, "advance", lambda _: steps.update(done=1))
     wb.sweep(doubling("abc", sizes=[1, 2]), timer=lambda run, config: 1, store=store)
     assert steps == {"expected": 6, "done": 6}
+
+
+@pytest.mark.parametrize("shift", [1.3, 0.7])
+@pytest.mark.parametrize("after_calls", [11, 25])
+def test_a_shift_in_all_times_during_the_search_does_not_change_the_winner(store, shift, after_calls):
+    times, calls = {"incumbent": 10, "a": 10.5, "b": 9, "c": 9.6}, itertools.count()
+
+    def timer(run, config):
+        return times[config["mode"]] * (shift if next(calls) >= after_calls else 1)
+
+    sweep = wb.sweep(doubling(list(times)), timer=timer, store=store)
+    assert winners(sweep) == ["b"]
+    assert {t.config["mode"]: t.us for t in sweep.trials} == pytest.approx({k: v * shift for k, v in times.items()})
+
+
+def test_a_lucky_leader_does_not_keep_the_true_best_out_of_the_final(store):
+    calls = collections.Counter()
+
+    def timer(run, config):
+        calls[mode := config["mode"]] += 1
+        return 5 if mode == "lucky" and calls[mode] <= 11 else {"incumbent": 10, "lucky": 11, "best": 8}[mode]
+
+    sweep = wb.sweep(doubling(["incumbent", "lucky", "best"]), timer=timer, store=store)
+    assert winners(sweep) == ["best"]
+    assert {trial.config["mode"]: trial.us for trial in sweep.trials} == {"incumbent": 10, "lucky": 11, "best": 8}
