@@ -1,6 +1,10 @@
 """What `pytest --nbval` compares: verdicts and example values, but no timings, pictures or progress bars."""
 
+import os
 from typing import Any
+
+# The kernels inherit this. A first download of the tokenizer would otherwise add outputs.
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 _NOT_COMPARED = ("stderr", "text/html", "text/markdown", "application/vnd.plotly.v1+json")
 

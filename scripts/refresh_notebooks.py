@@ -29,7 +29,7 @@ def execute(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> Non
         raise SystemExit("The saved outputs hold real timings, so this step needs a GPU.")
     if not paths:
         shutil.rmtree(NOTEBOOKS / "recorded", ignore_errors=True)
-    os.environ["WORKBENCH_RECORD"] = str(NOTEBOOKS / "recorded")
+    os.environ.update(WORKBENCH_RECORD=str(NOTEBOOKS / "recorded"), HF_HUB_DISABLE_PROGRESS_BARS="1")
     for path in _chosen(paths):
         notebook = nbformat.read(path, as_version=4)
         NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": path.parent}}).execute()
