@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from serving_kernels import runtime
 from serving_kernels.runtime._table_format import Entry, read_table
-from serving_kernels.runtime._tables import shipped
+from serving_kernels.runtime._tables import table_paths
 
 from .._cases import Case, distinct, label, narrowed, plain
 from .._fingerprint import source_of
@@ -61,8 +60,7 @@ class _Subject:
 
 def audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | None = None) -> Audit:
     machine = this_machine()
-    folders = [runtime.tables_dir() / op.name, *([shipped[op.name]] if op.name in shipped else [])]
-    paths = [table] if table else [p for p in (folder / f"{machine.arch}.json" for folder in folders) if p.is_file()]
+    paths = [table] if table else table_paths(op.name, machine.arch)
     timed = torch.cuda.is_available() or timer is not None
     findings: list[Finding] = []
     count = 0

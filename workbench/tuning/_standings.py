@@ -36,9 +36,12 @@ class Standings:
                 seen.add(name)
         elif record["kind"] == "trial":
             key = identity(record["impl"], record["config"])
-            fields = {"us": None, "cause": "", "reason": "", "status": ""}
-            update: Record = {name: record.get(name, default) for name, default in fields.items()}
-            self._trials[case][key] = dataclasses.replace(self._trials[case][key], **update)
+            outcome: Record = {
+                "us": record.get("us"),
+                "cause": record.get("cause", ""),
+                "reason": record.get("reason", ""),
+            }
+            self._trials[case][key] = dataclasses.replace(self._trials[case][key], status=record["status"], **outcome)
         elif record["kind"] == "final":
             self._drifts[case] = record["drift"]
             self._earlier.setdefault(case, {}).update(self._finals[case])

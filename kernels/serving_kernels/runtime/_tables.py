@@ -45,11 +45,16 @@ def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str 
     return _nearest(op, arch, tuple(case.items()), backend)
 
 
-@functools.cache
-def _layers(op: str, arch: str) -> list[list[Entry]]:
+def table_paths(op: str, arch: str) -> list[Path]:
+    """The tables that exist, the user's first."""
     folders = [tables_dir() / op, *([shipped[op]] if op in shipped else [])]
     paths = [folder / f"{arch}.json" for folder in folders]
-    return [read_table(path, op, arch)[1] for path in paths if path.is_file()]
+    return [path for path in paths if path.is_file()]
+
+
+@functools.cache
+def _layers(op: str, arch: str) -> list[list[Entry]]:
+    return [read_table(path, op, arch)[1] for path in table_paths(op, arch)]
 
 
 @functools.lru_cache(maxsize=4096)
