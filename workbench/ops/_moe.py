@@ -1,34 +1,8 @@
-"""What the routing ops' declarations share: model shapes and post-processing set-ups."""
-
-from typing import NamedTuple
+"""What the routing ops' declarations share: post-processing set-ups."""
 
 import torch
 
 import serving_kernels as sk
-from serving_kernels.moe.route._rule import Rule
-
-
-class Model(NamedTuple):
-    experts: int
-    biased: bool
-    rule: Rule
-
-
-MODELS = {
-    "deepseek-v3": Model(256, True, Rule(8, "sigmoid", groups=8, top_groups=4, scale=2.5)),
-    "deepseek-v2": Model(160, False, Rule(6, groups=8, top_groups=3, renormalize=False, scale=16.0)),
-    "deepseek-v4-flash": Model(256, True, Rule(6, "sqrtsoftplus", scale=1.5)),
-    "kimi-k2": Model(384, True, Rule(8, "sigmoid", scale=2.827)),
-    "mixtral": Model(8, False, Rule(2)),
-    "qwen3": Model(128, False, Rule(8)),
-    "qwen3-next": Model(512, False, Rule(10)),
-}
-
-
-def model_named(name: str) -> Model:
-    if name not in MODELS:
-        raise ValueError(f"model is {name!r} but must be one of {', '.join(MODELS)}")
-    return MODELS[name]
 
 
 def post_process(post: str, tokens: int, experts: int) -> sk.PostProcess:

@@ -16,7 +16,8 @@ from serving_kernels.moe.route import reference, triton_impl
 from serving_kernels.moe.route._rule import Rule
 
 from .._op import compiled_afresh
-from ._moe import is_map_and_mask, map_and_mask, model_named, post_process
+from ._models import RouterName, router_named
+from ._moe import is_map_and_mask, map_and_mask, post_process
 from ._near_ties import compare_routings
 
 Tensor = torch.Tensor
@@ -25,12 +26,12 @@ _SIZES = [1, 64, 512, 4096, 16384]
 
 def inputs(
     tokens: int,
-    model: str = "deepseek-v3",
+    model: RouterName = "deepseek-v3",
     post: str = "none",
     dtype: torch.dtype = torch.float32,
     values: str = "normal",
 ) -> dict[str, Any]:
-    experts, biased, rule = model_named(model)
+    experts, biased, rule = router_named(model)
     logits, bias = torch.randn(tokens, experts), 0.1 * torch.randn(experts)
     if values == "tied":
         logits, bias = logits.round(), torch.zeros(experts)
