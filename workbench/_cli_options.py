@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ._model_cases import shape_for
 from ._op import Impl, Op
 from .ops import Builtins
 
@@ -15,6 +16,10 @@ OpNames = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By
 ImplNames = Annotated[list[str] | None, typer.Option("--impl", "-i", help="Only this implementation or peer.")]
 Cases = Annotated[
     list[str] | None, typer.Option("--case", "-c", metavar="NAME=VALUE[,VALUE]", help="Narrow the cases.")
+]
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", "-m", metavar="NAME|PATH", help="Use the shapes of this preset or config.json."),
 ]
 OpsFile = Annotated[
     Path | None, typer.Option("--file", exists=True, dir_okay=False, help="Take the ops from this Python file.")
@@ -61,20 +66,29 @@ def _ops_in(file: Path) -> dict[str, Op]:
 
 
 def selections(
-    names: list[str] | None, file: Path | None, impls: list[str] | None, cases: list[str] | None, configs: bool = False
+    names: list[str] | None,
+    file: Path | None,
+    impls: list[str] | None,
+    cases: list[str] | None,
+    models: list[str] | None = None,
+    configs: bool = False,
 ) -> list[tuple[Op, list[Op | Impl], dict[str, Any]]]:
     """Each op, its targets and its narrowing. An op that the options do not fit is passed over, unless named."""
     wanted, ops, chosen = assignments(cases), selected_ops(names, file), []
     for op in ops:
         parameters = {name for case in op.cases for name in case}
         parameters |= {name for impl in op if configs for name in impl.space}
-        if names or (wanted.keys() <= parameters and set(impls or []) <= op.impls.keys()):
+        unfit = [model for model in models or [] if not shape_for(op, model)]
+        if names or (wanted.keys() <= parameters and set(impls or []) <= op.impls.keys() and not unfit):
+            if unfit:
+                raise ValueError(f"--model {unfit[0]} sets none of the parameters of {op.name}")
             if unknown := wanted.keys() - parameters:
                 raise ValueError(f"{op.name} has no {min(unknown)}; it has: {', '.join(sorted(parameters))}")
             if unknown := set(impls or []) - op.impls.keys():
                 raise ValueError(f"{op.name} has no implementation {min(unknown)!r}; it has: {', '.join(op.impls)}")
             targets: list[Op | Impl] = [op[name] for name in impls] if impls else [op]
-            chosen.append((op, targets, wanted))
+            chosen.append((op, targets, wanted | ({"model": [*wanted.get("model", []), *models]} if models else {})))
     if not chosen:
-        raise ValueError(f"no op has all of: {', '.join([*wanted, *(impls or [])])}")
+        needs = [*wanted, *(impls or []), *(["a parameter that --model sets"] if models else [])]
+        raise ValueError(f"no op has all of: {', '.join(needs)}")
     return chosen

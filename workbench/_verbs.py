@@ -12,8 +12,9 @@ import torch
 from serving_kernels import _arguments as argument
 
 from . import _recorded
-from ._cases import narrowed, values_of
+from ._cases import values_of
 from ._machine import this_machine
+from ._model_cases import cases_of
 from ._op import Impl, Op, resolve, with_space
 from ._tensors import tensors_in
 from .checking import CheckReport, _check, _sanitizer
@@ -41,6 +42,8 @@ def check(
 
     An op stands for all of its own implementations. Other keywords narrow the cases.
 
+    model: a name in `models`, a config.json or its folder, or a list of them. Each sets those of `experts`,
+        `top_k`, `hidden` and `vocab` that the cases have and no keyword gives, and a built-in op's router.
     config: launcher arguments to use in place of the incumbent's.
     tensors: a safetensors file whose tensors replace the same-named arguments of the first case.
     thorough: False leaves out the other layouts, the side stream and the graph replay.
@@ -54,7 +57,7 @@ def check(
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         if (unknown := config.keys() - parameters.keys()) and not takes_any:
             raise ValueError(f"config has {min(unknown)}, which {impl.name} does not take")
-    cases, notes = narrowed(op.cases, op.checks, case), []
+    cases, notes = cases_of(op, op.checks, case), []
     saved = None if tensors is None else load_tensors(tensors)
     if saved:
         cases = cases[:1]
@@ -84,6 +87,7 @@ def bench(
 
     Other keywords narrow the cases. Without a GPU nothing is run: the result is the recorded one, or empty.
 
+    model: as in `check`.
     peers: False leaves the peers out, and the ratios are then to the first target.
     cache: "cold" or "warm", in place of the op's own. Both are measured; this one counts.
     isolate: False runs in this process, where a bad kernel can spoil the CUDA context.
@@ -91,7 +95,7 @@ def bench(
     impls = resolve(targets)
     op = impls[0].op
     impls += [impl for impl in op if peers and impl.is_peer and impl.name not in {named.name for named in impls}]
-    cases, cache = narrowed(op.cases, [], case), _cache(op, cache)
+    cases, cache = cases_of(op, [], case), _cache(op, cache)
     argument.integer("rounds", rounds, 5)
     if not torch.cuda.is_available():
         return _recorded.recorded_bench(impls, cases, cache) or Bench(op.name, this_machine(), cache)
@@ -119,6 +123,7 @@ def sweep(
     Other keywords narrow the cases, or replace the values swept for a config parameter. Without a GPU
     every config is still checked and compiled.
 
+    model: as in `check`.
     where: takes case and config parameters by name, and says whether to try the config.
     budget: seconds for the search. Confirming and checking the winners comes on top.
     timeout: seconds after which a config counts as hung.
@@ -135,7 +140,7 @@ def sweep(
     spaces = {name: narrow.pop(name) for name in list(narrow) if any(name in impl.space for impl in impls)}
     spaces = {name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()}
     impls = [with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls]
-    cases, cache = narrowed(op.cases, [], narrow), _cache(op, cache)
+    cases, cache = cases_of(op, [], narrow), _cache(op, cache)
     for name, seconds in (("timeout", timeout), ("budget", 1 if budget is None else budget)):
         if argument.number(name, seconds) <= 0:
             raise ValueError(f"{name} is {seconds} but must be a positive number of seconds")

@@ -13,7 +13,7 @@ from serving_kernels.runtime import NoGpuError
 
 from . import _doctor, _lab
 from ._cases import label
-from ._cli_options import Cases, ImplNames, JsonPath, OpNames, OpsFile, assignments, selected_ops, selections
+from ._cli_options import Cases, ImplNames, JsonPath, Models, OpNames, OpsFile, assignments, selected_ops, selections
 from ._saving import save
 
 app = typer.Typer(
@@ -58,6 +58,7 @@ def check(
     ops: OpNames = None,
     impl: ImplNames = None,
     case: Cases = None,
+    model: Models = None,
     file: OpsFile = None,
     config: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="In place of the incumbent's.")] = None,
     tensors: Annotated[
@@ -72,7 +73,7 @@ def check(
         raise ValueError(f"--config gives {several[0]} several values, but a check takes one")
     chosen = {name: values[0] for name, values in settings.items()}
     is_wrong = False
-    for _, targets, narrow in selections(ops, file, impl, case):
+    for _, targets, narrow in selections(ops, file, impl, case, model):
         try:
             report = wb.check(*targets, config=chosen, tensors=tensors, sanitize=sanitize and tool, **narrow)
             print(report, flush=True)
@@ -88,6 +89,7 @@ def bench(
     ops: OpNames = None,
     impl: ImplNames = None,
     case: Cases = None,
+    model: Models = None,
     file: OpsFile = None,
     json: JsonPath = None,
     peers: Annotated[bool, typer.Option(help="Time torch and the installed peers too.")] = True,
@@ -99,7 +101,7 @@ def bench(
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the figures to this HTML file.")] = None,
 ) -> None:
     """Time implementations beside their peers and the floor. Without a GPU, show the recorded results."""
-    chosen = selections(ops, file, impl, case)
+    chosen = selections(ops, file, impl, case, model)
     old = {result.op: result for result in wb.load(against) if isinstance(result, wb.Bench)} if against else {}
     if against:
         if not torch.cuda.is_available():
@@ -130,6 +132,7 @@ def sweep(
     ops: OpNames = None,
     impl: ImplNames = None,
     case: Cases = None,
+    model: Models = None,
     file: OpsFile = None,
     json: JsonPath = None,
     export: Annotated[bool, typer.Option("--export", help="Write the tables where backend='auto' finds them.")] = False,
@@ -145,7 +148,7 @@ def sweep(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over this Ray cluster.")] = None,
 ) -> None:
     """Find the fastest right config for each case. --case also narrows a config parameter."""
-    chosen = selections(ops, file, impl, case, configs=True)
+    chosen = selections(ops, file, impl, case, model, configs=True)
     if ray:
         from .tuning._executors import import_ray
 

@@ -1,0 +1,73 @@
+"""Turn the `model=` of a verb into an op's cases."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from serving_kernels.moe.route._rule import checked
+
+from ._cases import Case, distinct, grid, narrowed, values_of
+from ._model_config import read_model
+from ._op import Op
+from .ops._models import DESCRIPTION, PRESETS, Model, Router, RouterName, name_of, router_named, unknown_model
+
+
+def cases_of(op: Op, spare: list[Case], wanted: Mapping[str, Any]) -> list[Case]:
+    """`narrowed`, with each model standing for its own values of the op's parameters."""
+    if "model" not in wanted or _has_own_model(op):
+        return narrowed(op.cases, spare, wanted)
+    shapes = [shape_for(op, model) for model in values_of(wanted["model"])]
+    if not all(shapes):
+        raise ValueError(f"model sets none of the parameters of {op.name}: {', '.join(_parameters(op)) or 'none'}")
+    chosen: list[Case] = []
+    for values in grid(**{**wanted, "model": shapes}):
+        shape = values.pop("model")
+        single = {name: [value] for name, value in (shape | values).items()}
+        if "model" not in shape:
+            # An awkward case that happens to have the model's sizes must not stand in for all the others.
+            chosen += narrowed(op.cases, [], single)
+        chosen += narrowed(op.cases, spare, single)
+    return distinct(chosen)
+
+
+def shape_for(op: Op, model: Any) -> Case:
+    """The values that `model` gives to the op's parameters, if any."""
+    if _has_own_model(op):
+        return {"model": model}
+    found = _found(model)
+    router = Router(*found[:3])
+    rule = checked(router.rule, torch.empty(0, router.experts, device="meta"), None)
+    shape = {"model": name_of(router._replace(rule=rule)), "experts": router.experts, "top_k": rule.top_k}
+    if isinstance(found, Model):
+        shape |= {"hidden": found.hidden, "vocab": found.vocab}
+    return {name: value for name, value in shape.items() if name in _parameters(op)}
+
+
+def _found(model: Any) -> Model | Router:
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, (os.PathLike, Mapping)):
+        return read_model(model)
+    if not isinstance(model, str):
+        raise TypeError(f"model is {type(model).__name__} but must be a name, a path, a config dict or a list of them")
+    if model in PRESETS:
+        return PRESETS[model]
+    if DESCRIPTION.fullmatch(model):
+        return router_named(model)
+    if model.endswith(".json") or os.path.exists(os.path.expanduser(model)):
+        return read_model(model)
+    if model.lower() in PRESETS:
+        return PRESETS[model.lower()]
+    raise unknown_model(model)
+
+
+def _parameters(op: Op) -> list[str]:
+    return list(dict.fromkeys(name for case in op.cases for name in case))
+
+
+def _has_own_model(op: Op) -> bool:
+    parameter = inspect.signature(op.inputs).parameters.get("model")
+    return "model" in _parameters(op) and (parameter is None or parameter.annotation != RouterName)
