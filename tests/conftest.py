@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -28,6 +29,16 @@ def _own_folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _emulated(request, monkeypatch):
+    if request.node.get_closest_marker("emulated"):
+        if not shutil.which("g++"):
+            pytest.skip("runs CUDA source on the CPU, which needs g++")
+        from tests.emulator import emulate
+
+        emulate(monkeypatch)
 
 
 @pytest.fixture

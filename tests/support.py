@@ -17,10 +17,18 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 _cell_numbers = itertools.count()
 
 
-def on_backends(*gpu_only):
-    """Parametrise `backend` and `device`: the reference and the interpreter, then each back end on the GPU."""
-    on_gpu = [pytest.param(backend, "cuda", marks=pytest.mark.gpu) for backend in ("triton", *gpu_only, "auto")]
-    return pytest.mark.parametrize(("backend", "device"), [("reference", "cpu"), ("triton", "cpu"), *on_gpu])
+def _on(*places):
+    marks = {("cuda", "cpu"): pytest.mark.emulated} | {place: pytest.mark.gpu for place in places if place[1] == "cuda"}
+    return pytest.mark.parametrize(("backend", "device"), [pytest.param(*p, marks=marks.get(p, ())) for p in places])
+
+
+# Each parametrises `backend` and `device`. On a CPU, Triton is interpreted and CUDA is emulated.
+backends = _on(
+    *itertools.product(["reference", "triton", "cuda"], ["cpu"]),
+    *itertools.product(["triton", "cuda", "auto"], ["cuda"]),
+)
+kernels = _on(("triton", DEVICE), ("cuda", DEVICE))
+gpu_backends = _on(*itertools.product(["triton", "cuda", "auto"], ["cuda"]))
 
 
 def run_cell(source, namespace=None):

@@ -1,9 +1,25 @@
-"""Small, hot GPU kernels of LLM serving: MoE routing and reduction, and grammar token bitmasks."""
+"""Small, hot GPU kernels of LLM serving: the steps around an MoE layer's experts, and grammar token bitmasks."""
 
 from . import runtime
+from .grammar.argmax import masked_argmax
 from .grammar.bitmask import apply_bitmask
+from .moe.align import Alignment, align_blocks
+from .moe.permute import Permutation, permute
 from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
 from .moe.route import topk_route
 
-__all__ = ["PostProcess", "Routing", "apply_bitmask", "runtime", "sum_reduce", "topk_postprocess", "topk_route"]
+__all__ = [
+    "Alignment",
+    "Permutation",
+    "PostProcess",
+    "Routing",
+    "align_blocks",
+    "apply_bitmask",
+    "masked_argmax",
+    "permute",
+    "runtime",
+    "sum_reduce",
+    "topk_postprocess",
+    "topk_route",
+]

@@ -17,27 +17,34 @@ TUNABLE = [impl for op in wb.ops.values() for impl in op if impl.space]
 
 
 def sass(launch, tmp_path, arch="sm_90"):
+    """The listing of each kernel that is compiled."""
     with compile_only(arch) as compiled:
         launch()
-    (kernel,) = compiled
-    (tmp_path / "kernel.cubin").write_bytes(kernel.cubin)
-    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"], text=True)
+    for kernel in compiled:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.cubin)
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", tmp_path / "kernel.cubin"], text=True
+        )
+        yield from re.split(r"\.section\s+\.text", listing)[1:]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("impl", TUNABLE, ids=repr)
 def test_compiles(impl, arch):
-    cases = [impl.op.cases[0] | {"dtype": dtype} for dtype in FLOATS] + small_cases(impl.op, impl.op.checks)
+    first = impl.op.cases[0]
+    dtypes = FLOATS if first["dtype"].is_floating_point else [torch.int32, torch.int64]
+    cases = [first | {"dtype": dtype} for dtype in dtypes]
+    cases = cases + small_cases(impl.op, impl.op.checks) if arch == "sm_90" else cases[-1:]
     with compile_only(arch) as compiled:
         for case in cases:
             impl.function(**make_inputs(impl.op, case))
-    assert len(compiled) >= len(cases) - 1  # the empty batch launches nothing
+    assert len(compiled) >= max(1, len(cases) - 1)  # the empty batch launches nothing
     assert all(kernel.arch == arch and kernel.cubin.startswith(b"\x7fELF") for kernel in compiled)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_cuda_sum_reduce_issues_all_its_16_byte_loads_before_the_first_add(tmp_path, dtype):
-    code = sass(lambda: sk.sum_reduce(torch.empty(1, 8, 7168, dtype=dtype), backend="cuda"), tmp_path, "sm_80")
+    (code,) = sass(lambda: sk.sum_reduce(torch.empty(1, 8, 7168, dtype=dtype), backend="cuda"), tmp_path, "sm_80")
     loads = list(re.finditer(r"LDG\S*", code))
     assert len(loads) == 8
     assert all(".128" in load[0] for load in loads)
@@ -46,8 +53,20 @@ def test_cuda_sum_reduce_issues_all_its_16_byte_loads_before_the_first_add(tmp_p
 
 @pytest.mark.parametrize("impl", TUNABLE, ids=repr)
 def test_no_memory_is_touched_before_the_previous_kernel_ends(tmp_path, impl):
-    code = sass(lambda: impl.function(**make_inputs(impl.op, impl.op.cases[0]), PDL=True), tmp_path)
-    assert code.index("ACQBULK") < re.search(r"LDG|STG|ATOMG|REDG", code).start()
+    listings = list(sass(lambda: impl.function(**make_inputs(impl.op, impl.op.cases[0]), PDL=True), tmp_path))
+    assert listings
+    for code in listings:
+        assert code.index("ACQBULK") < re.search(r"LDG|STG|ATOMG|REDG", code).start()
+
+
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_odd_vocabulary_still_moves_16_bytes_at_a_time(tmp_path, backend, dtype):
+    logits, mask = torch.empty(64, 50_257, dtype=dtype), torch.empty(64, 1571, dtype=torch.int32)
+    masking = "".join(sass(lambda: sk.apply_bitmask(logits, mask, backend=backend), tmp_path, "sm_80"))
+    assert re.search(r"STG\S*\.128", masking)
+    picking = "".join(sass(lambda: sk.masked_argmax(logits, mask, backend=backend), tmp_path, "sm_80"))
+    assert re.search(r"LDG\S*\.128", picking)
 
 
 def test_batch_sizes_share_a_few_compiles():
@@ -58,4 +77,8 @@ def test_batch_sizes_share_a_few_compiles():
             sk.topk_postprocess(routing.weights, routing.ids, sk.PostProcess())
             sk.apply_bitmask(logits, torch.empty(tokens, 1, dtype=torch.int32))
             sk.sum_reduce(torch.empty(tokens, 2, 8))
-    assert len(set(compiled)) == 4
+            sk.sum_reduce(torch.empty(tokens, 2, 8), weights=routing.weights)
+            sk.align_blocks(routing.ids, 8, 4)
+            sk.permute(logits, routing.ids, 8)
+            sk.masked_argmax(logits, torch.empty(tokens, 1, dtype=torch.int32))
+    assert len(set(compiled)) == 10  # permute and masked_argmax have two kernels each

@@ -6,11 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import serving_kernels as sk
-from serving_kernels.grammar.bitmask import triton_impl
-from tests.support import DEVICE, FLOATS, on_backends, shifted
+from serving_kernels.grammar.bitmask import cuda_impl, triton_impl
+from tests.support import FLOATS, backends, gpu_backends, kernels, shifted
 from workbench._tensors import bits
-
-backends = on_backends()
 
 
 def allowed(shape, words, device, backend, dtype=torch.float32, **options):
@@ -65,31 +63,38 @@ def test_no_rows(backend, device):
     assert sk.apply_bitmask(logits, torch.zeros(0, 2, dtype=torch.int32, device=device), backend=backend) is None
 
 
+@kernels
 @given(
     st.sampled_from([33, 512, 1040, 1537]),
     st.sampled_from(FLOATS),
     st.sampled_from([0, 0, 3, 16]),
+    st.integers(0, 17),
     st.booleans(),
     st.integers(0, 99),
 )
-def test_both_kernel_paths_keep_allowed_bits_exactly(width, dtype, padding, sectors, seed):
+def test_both_kernel_paths_keep_allowed_bits_exactly(backend, device, width, dtype, padding, offset, sectors, seed):
     torch.manual_seed(seed)
     # Any bit pattern, NaN payloads included; and words that are empty, full and mixed.
-    original = torch.randint(0, 256, (2, width * dtype.itemsize), dtype=torch.uint8, device=DEVICE).view(dtype)
-    words = torch.randint(-(2**31), 2**31, (2, -(-width // 32)), dtype=torch.int32, device=DEVICE)
+    original = torch.randint(0, 256, (2, width * dtype.itemsize), dtype=torch.uint8, device=device).view(dtype)
+    words = torch.randint(-(2**31), 2**31, (2, -(-width // 32)), dtype=torch.int32, device=device)
     words[:, 0::3], words[:, 1::5] = 0, -1
-    columns = torch.arange(width, device=DEVICE)
+    columns = torch.arange(width, device=device)
     is_allowed = (words[:, columns // 32] >> (columns % 32)) & 1 == 1
     expected = torch.where(is_allowed, bits(original), bits(torch.full_like(original, -math.inf)))
 
-    logits, _ = shifted(original, padding)
-    with sk.runtime.interpret():
-        triton_impl.apply_bitmask(logits, shifted(words, 1)[0], width, None, BLOCK=512, SECTORS=sectors)
+    (logits, buffer), words = shifted(original, padding, offset), shifted(words, 1)[0]
+    if backend == "cuda":
+        cuda_impl.apply_bitmask(logits, words, width, None, THREADS=32, PACKS=2, BLEND=sectors)
+    else:
+        with sk.runtime.interpret():
+            triton_impl.apply_bitmask(logits, words, width, None, BLOCK=512, SECTORS=sectors)
     assert torch.equal(bits(logits), expected)
+    logits.fill_(7)
+    assert (buffer == 7).all()
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
-def test_equals_xgrammar_on_a_real_grammar(backend):
+@backends
+def test_equals_xgrammar_on_a_real_grammar(backend, device):
     import xgrammar
 
     info = xgrammar.TokenizerInfo([str(n) for n in range(100)] + ["true", "false"])
@@ -98,17 +103,18 @@ def test_equals_xgrammar_on_a_real_grammar(backend):
     for row, schema in enumerate(['{"type": "boolean"}', '{"type": "integer"}']):
         xgrammar.GrammarMatcher(compiler.compile_json_schema(schema)).fill_next_token_bitmask(mask, row)
     theirs = torch.randn(2, info.vocab_size)
-    ours = theirs.to(DEVICE, copy=True)
+    ours = theirs.to(device, copy=True)
     xgrammar.apply_token_bitmask_inplace(theirs, mask)
-    sk.apply_bitmask(ours, mask.to(DEVICE), backend=backend)
+    sk.apply_bitmask(ours, mask.to(device), backend=backend)
     assert torch.equal(ours.cpu(), theirs)
     assert ours[0].isfinite().nonzero().flatten().tolist() == [100, 101]
 
 
-@pytest.mark.gpu
-def test_more_rows_than_a_grid_axis():
-    logits = torch.zeros(70_000, 32, device="cuda")
-    sk.apply_bitmask(logits, torch.ones(70_000, 1, dtype=torch.int32, device="cuda"))
+@gpu_backends
+@pytest.mark.parametrize("stride", [32, 32_768])
+def test_more_rows_than_a_grid_axis_and_offsets_past_32_bits(backend, device, stride):
+    logits = torch.empty(70_000, stride, dtype=torch.bfloat16, device=device)[:, :32].zero_()
+    sk.apply_bitmask(logits, torch.ones(70_000, 1, dtype=torch.int32, device=device), backend=backend)
     assert (logits[:, 0] == 0).all()
     assert logits[:, 1:].isinf().all()
 

@@ -2,14 +2,12 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import serving_kernels as sk
 import workbench as wb
-from tests.support import DEVICE, FLOATS, on_backends, shifted
-
-backends = on_backends()
+from tests.support import DEVICE, FLOATS, backends, gpu_backends, kernels, shifted
 
 
 def apply(ids, device, backend, **steps):
@@ -71,9 +69,11 @@ def test_results_share_no_memory_with_inputs_or_each_other(backend, device, dtyp
     assert len({t.data_ptr() for t in (weights, ids, *routing)}) == 5
 
 
+@kernels
+@settings(max_examples=12)
 @given(st.integers(1, 9), st.integers(1, 5), st.integers(-1, 10), st.integers(0, 3), st.booleans(), st.booleans())
-def test_fused_equals_alone_equals_reference(tokens, top_k, live, shared, replicated, per_rank):
-    with torch.device(DEVICE):
+def test_fused_equals_alone_equals_reference(backend, device, tokens, top_k, live, shared, replicated, per_rank):
+    with torch.device(device):
         logits, table, counts = (torch.randn(tokens, 6), torch.randperm(12).view(6, 2), torch.randint(1, 3, (6,)))
         posts = [
             sk.PostProcess(
@@ -82,33 +82,51 @@ def test_fused_equals_alone_equals_reference(tokens, top_k, live, shared, replic
             )
             for _ in range(3)
         ]  # fmt: skip
-    weights, ids, _ = sk.topk_route(logits, top_k, backend="triton")
-    fused = sk.topk_route(logits, top_k, post=posts[0], backend="triton")
-    alone = sk.topk_postprocess(shifted(weights, 3, 1)[0], shifted(ids, 1)[0], posts[1], backend="triton")
+    weights, ids, _ = sk.topk_route(logits, top_k, backend=backend)
+    fused = sk.topk_route(logits, top_k, post=posts[0], backend=backend)
+    alone = sk.topk_postprocess(shifted(weights, 3, 1)[0], shifted(ids, 1)[0], posts[1], backend=backend)
     expected = sk.topk_postprocess(weights, ids, posts[2], backend="reference")
     for routing, post in ((fused, posts[0]), (alone, posts[1])):
         assert all(map(torch.equal, routing, expected))
         assert torch.equal(post.load, posts[2].load)
 
 
-def test_the_router_post_processes_in_its_one_launch():
+@backends
+@pytest.mark.parametrize("counters", [16, 3000])
+def test_load_adds_up_over_many_blocks_of_skewed_routing(backend, device, counters):
+    tokens = {"cuda": 40_000, "cpu": 9 if backend == "triton" else 700}[device]
+    logits = torch.randn(tokens, 16, device=device) + torch.arange(16, device=device)
+    post = sk.PostProcess(counters, load=torch.ones(counters, dtype=torch.int64, device=device))
+    weights, ids, _ = sk.topk_route(logits, 3, post=post, backend=backend)
+    sk.topk_postprocess(weights, ids, post, backend=backend)
+    assert torch.equal(post.load, 1 + 2 * ids.flatten().bincount(minlength=counters))
+
+
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_router_post_processes_in_its_one_launch(backend):
     with torch.device(DEVICE):
         logits, post = (
             torch.randn(4, 8),
             sk.PostProcess(8, torch.randperm(8), live_tokens=torch.tensor([2]), shared_experts=1),
         )
-    assert wb.count_launches(sk.topk_route, logits, 2, post=post, backend="triton") == 1
+    assert wb.count_launches(sk.topk_route, logits, 2, post=post, backend=backend) == 1
     assert wb.count_launches(sk.topk_route, logits, 2, post=post, backend="reference") > 10
 
 
-@pytest.mark.gpu
-def test_a_graph_sees_later_changes_to_the_live_count_and_the_map():
-    with torch.device("cuda"):
+@gpu_backends
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_graph_sees_later_changes_to_the_live_count_and_the_map(backend, device, fused):
+    with torch.device(device):
         logits = torch.tensor([[0.0, 1, 3, 2]] + [[math.nan] * 4] * 3)
         post = sk.PostProcess(4, torch.arange(4), None, torch.tensor([4]), 1, load=torch.zeros(4, dtype=torch.int32))
-    sk.topk_route(logits, 2, post=post)
+
+    def route():
+        routing = sk.topk_route(logits, 2, post=post if fused else None, backend=backend)
+        return routing if fused else sk.topk_postprocess(routing.weights, routing.ids, post, backend=backend)
+
+    route()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        routing = sk.topk_route(logits, 2, post=post)
+        routing = route()
 
     def replay(live):
         post.live_tokens.fill_(live)

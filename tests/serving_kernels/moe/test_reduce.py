@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 
 import serving_kernels as sk
 import workbench as wb
-from serving_kernels.moe.reduce import cuda_impl
-from tests.support import DEVICE, FLOATS, on_backends, shifted
+from serving_kernels.runtime._cuda_launchers import pack_width
+from tests.support import FLOATS, backends, gpu_backends, kernels, shifted
 
-backends = on_backends("cuda")
-gpu_backends = pytest.mark.parametrize("backend", ["triton", "cuda", "auto"])
 GRID = {"tokens": [1, 2, 16, 63, 128, 129, 257, 1024], "hidden": [256, 1000, 2048, 2880, 4096, 7168]}
 
 
@@ -44,6 +42,7 @@ def test_empty_dimensions(backend, device, shape):
     assert torch.equal(out, torch.zeros_like(out))
 
 
+@kernels
 @given(
     st.integers(1, 3),
     st.integers(1, 20),
@@ -52,17 +51,16 @@ def test_empty_dimensions(backend, device, shape):
     st.integers(0, 8),
     st.booleans(),
 )
-def test_every_back_end_gives_the_same_bits(tokens, top_k, hidden, dtype, padding, slots_first):
-    x, _ = shifted(torch.randn(tokens, top_k, hidden, device=DEVICE).to(dtype), padding)
+def test_every_back_end_gives_the_same_bits(backend, device, tokens, top_k, hidden, dtype, padding, slots_first):
+    x, _ = shifted(torch.randn(tokens, top_k, hidden, device=device).to(dtype), padding)
     if slots_first:
         x = x.transpose(0, 1).contiguous().transpose(0, 1)
     expected = sk.sum_reduce(x, scale=0.3, backend="reference")
     wb.assert_close(expected, x.double().sum(1) * 0.3)
-    for backend in ["triton", "cuda"] if DEVICE == "cuda" else ["triton"]:
-        out, buffer = shifted(torch.empty_like(expected), padding // 2)
-        assert torch.equal(sk.sum_reduce(x, scale=0.3, out=out, backend=backend), expected)
-        out.fill_(7)
-        assert (buffer == 7).all()
+    out, buffer = shifted(torch.empty_like(expected), padding // 2)
+    assert torch.equal(sk.sum_reduce(x, scale=0.3, out=out, backend=backend), expected)
+    out.fill_(7)
+    assert (buffer == 7).all()
 
 
 @pytest.mark.gpu
@@ -92,9 +90,8 @@ def test_agrees_with_sgl_kernel(dtype, top_k):
         wb.assert_close(sk.sum_reduce(x, scale=scale), theirs)
 
 
-@pytest.mark.gpu
 @gpu_backends
-def test_more_tokens_than_a_grid_axis_and_offsets_past_32_bits(backend):
+def test_more_tokens_than_a_grid_axis_and_offsets_past_32_bits(backend, device):
     assert (sk.sum_reduce(torch.ones(70_000, 2, 8, dtype=torch.float16, device="cuda"), backend=backend) == 2).all()
     x = torch.zeros(38_000, 8, 7168, dtype=torch.bfloat16, device="cuda")
     x[-1] = 1
@@ -103,9 +100,8 @@ def test_more_tokens_than_a_grid_axis_and_offsets_past_32_bits(backend):
     assert not total[:-1].any()
 
 
-@pytest.mark.gpu
 @gpu_backends
-def test_a_chain_of_dependent_launches_sees_each_result(backend):
+def test_a_chain_of_dependent_launches_sees_each_result(backend, device):
     buffers = torch.zeros(2, 64, 1, 4096, device="cuda")
 
     def chain():
@@ -131,7 +127,7 @@ def test_from_a_new_thread():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @gpu_backends
-def test_runs_on_the_tensors_own_device(backend):
+def test_runs_on_the_tensors_own_device(backend, device):
     assert (sk.sum_reduce(torch.ones(2, 2, 8, device="cuda:1"), backend=backend) == 2).all()
     assert torch.cuda.current_device() == 0
 
@@ -139,7 +135,7 @@ def test_runs_on_the_tensors_own_device(backend):
 def test_loads_are_as_wide_as_the_layout_allows():
     x, out = torch.empty(4, 2, 64, dtype=torch.bfloat16), torch.empty(4, 64, dtype=torch.bfloat16)
     layouts = [(x, out), (x[..., :60], out[:, :60]), (shifted(x, offset=2)[0], out), (x, shifted(out, padding=1)[0])]
-    assert [cuda_impl._load_width(*layout) for layout in layouts] == [8, 4, 2, 1]
+    assert [pack_width(*layout) for layout in layouts] == [8, 4, 2, 1]
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import serving_kernels as sk
+import workbench as wb
 from serving_kernels.moe.route._rule import Rule
 from serving_kernels.moe.route.reference import topk_route as reference
-from tests.support import DEVICE, FLOATS, on_backends, shifted
+from tests.support import FLOATS, backends, gpu_backends, kernels, shifted
+from workbench.ops._models import Router, name_of
 from workbench.ops._near_ties import compare_routings
 
 INF, NAN = math.inf, math.nan
-backends = on_backends()
 
 
 def route(logits, top_k, device, bias=None, dtype=torch.float32, **options):
@@ -97,17 +98,32 @@ def rules(draw):
     return rule, groups * size
 
 
+@kernels
 @given(rules(), st.booleans(), st.sampled_from(FLOATS), st.booleans(), st.integers(0, 3), st.integers(0, 2**31))
-def test_kernel_follows_the_reference(shape, biased, dtype, rough, padding, seed):
-    (rule, experts), rows = shape, 3 if DEVICE == "cpu" else 65
+def test_kernel_follows_the_reference(backend, device, shape, biased, dtype, rough, padding, seed):
+    (rule, experts), rows = shape, 3 if (backend, device) == ("triton", "cpu") else 65
     torch.manual_seed(seed)
-    logits = 2 * torch.randn(rows, experts, device=DEVICE)
+    logits = 2 * torch.randn(rows, experts, device=device)
     if rough:
         logits = logits.round()
         logits[0, ::2], logits[1, ::3] = NAN, -INF
     logits, _ = shifted(logits.to(dtype), padding, offset=padding)
-    bias = torch.randn(experts, device=DEVICE) if biased else None
-    got = sk.topk_route(logits, bias=bias, backend="triton", **rule._asdict())
+    bias = torch.randn(experts, device=device) if biased else None
+    assert_follows_the_reference(logits, bias, rule, backend)
+
+
+@kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("router", dict.fromkeys(Router(*model[:3]) for model in wb.models.values()), ids=name_of)
+def test_every_preset(backend, device, router, dtype):
+    logits = torch.randn(2 if (backend, device) == ("triton", "cpu") else 200, router.experts, device=device)
+    logits[::2].round_()
+    bias = 0.1 * torch.randn(router.experts, device=device) if router.biased else None
+    assert_follows_the_reference(logits.to(dtype), bias, router.rule, backend)
+
+
+def assert_follows_the_reference(logits, bias, rule, backend):
+    got = sk.topk_route(logits, bias=bias, backend=backend, **rule._asdict())
     inputs = {"logits": logits, "bias": bias, "rule": rule, "post": sk.PostProcess()}
     compare_routings(got._asdict(), reference(logits.double(), bias, rule, sk.PostProcess())._asdict(), inputs)
 
@@ -118,29 +134,22 @@ def test_the_largest_shape(backend, device):
     assert torch.equal(sk.topk_route(logits, 32, backend=backend).ids.long(), logits.topk(32).indices)
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
-def test_matches_the_deepseek_v3_router_of_transformers(backend):
-    from transformers import DeepseekV3Config
-    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+@kernels
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_ties_among_many_experts_go_by_id(backend, device, dtype):
+    logits = torch.randint(-2, 2, (3, 200), device=device).to(dtype)
+    logits[0], logits[1, 3::5] = -1.5, NAN
+    expected = logits.nan_to_num(-9).sort(descending=True, stable=True).indices[:, :32]
+    assert sk.topk_route(logits, 32, backend=backend).ids.tolist() == expected.tolist()
 
-    config = DeepseekV3Config(hidden_size=32, moe_intermediate_size=4)
-    block, hidden, seen = DeepseekV3MoE(config), torch.randn(1, 4, 32), []
-    for tensor in block.parameters():
-        torch.nn.init.normal_(tensor, std=0.2)
-    block.gate.e_score_correction_bias.normal_(std=0.1)
-    block.experts.register_forward_pre_hook(lambda _, args: seen.extend(args[1:]))
-    block(hidden)
-    their_ids, their_weights = seen
 
-    ours = sk.topk_route(
-        (hidden[0] @ block.gate.weight.T).detach().to(DEVICE), config.num_experts_per_tok, scoring="sigmoid",
-        bias=block.gate.e_score_correction_bias.to(DEVICE), groups=config.n_group, top_groups=config.topk_group,
-        scale=config.routed_scaling_factor, backend=backend,
-    )  # fmt: skip
-    dense = torch.zeros(4, 256)
-    torch.testing.assert_close(
-        dense.scatter(1, ours.ids.long().cpu(), ours.weights.cpu()), dense.scatter(1, their_ids, their_weights)
-    )
+@gpu_backends
+def test_offsets_past_32_bits(backend, device):
+    logits = torch.empty(70_000, 32_768, dtype=torch.bfloat16, device=device)[:, :8].zero_()
+    logits[-1, 5] = 1
+    post = sk.PostProcess(load=torch.zeros(8, dtype=torch.int64, device=device))
+    assert sk.topk_route(logits, 2, post=post, backend=backend).ids.tolist() == [[0, 1]] * 69_999 + [[5, 0]]
+    assert post.load.tolist() == [70_000, 69_999, 0, 0, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +173,7 @@ def test_matches_the_deepseek_v3_router_of_transformers(backend):
         ({"softcap": -1}, ValueError, "softcap is -1"),
         ({"renormalize": "no"}, ValueError, "renormalize is 'no'"),
         ({"post": {}}, TypeError, "post is dict"),
-        ({"backend": "cuda"}, ValueError, "backend is 'cuda' but topk_route has"),
+        ({"backend": "fast"}, ValueError, "backend is 'fast' but topk_route has"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

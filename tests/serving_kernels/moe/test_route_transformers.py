@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import serving_kernels as sk
-from tests.support import on_backends
+from tests.support import backends
 
 HIDDEN = 16
 DEEPSEEK_V3 = {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
@@ -50,7 +50,7 @@ def assert_routes_as(routing, theirs):
     torch.testing.assert_close(ours, theirs, rtol=2e-5, atol=1e-7)
 
 
-@on_backends("cuda")
+@backends
 @pytest.mark.parametrize(
     ("model_type", "block_name", "fields", "rule"),
     [

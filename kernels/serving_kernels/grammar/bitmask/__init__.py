@@ -7,6 +7,7 @@ import torch
 from ... import _arguments as check
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._table_format import Value
+from ._arguments import checked
 
 __all__ = ["apply_bitmask"]
 
@@ -18,7 +19,7 @@ def _case(
     return {"itemsize": logits.itemsize, "width": logits.shape[-1], "rows": power_of_two(rows)}
 
 
-_backends = Backends("apply_bitmask", __name__, untuned="triton", case=_case)
+_backends = Backends("apply_bitmask", __name__, untuned="cuda", case=_case)
 
 
 def apply_bitmask(
@@ -37,15 +38,9 @@ def apply_bitmask(
     `tail="keep"`. `indices` limits the work to those rows of both tensors. In a tensor, an index that is
     out of range is skipped; a list is checked, but costs a copy to the device that a graph cannot capture.
     """
-    check.tensor("logits", logits, check.FLOATS, (1, 2))
-    check.tensor("bitmask", bitmask, (torch.int32,), (1, 2), logits.device)
+    logits, bitmask, vocab_size = checked(logits, bitmask, vocab_size)
     check.one_of("tail", tail, ("mask", "keep"))
-    logits, bitmask = (rows if rows.dim() == 2 else rows[None] for rows in (logits, bitmask))
     check.distinct_rows("logits", logits)
-    covered = min(logits.shape[1], 32 * bitmask.shape[1])
-    if vocab_size is None:
-        vocab_size = covered
-    vocab_size = check.integer("vocab_size", vocab_size, 0, covered, "the columns that logits and bitmask both cover")
 
     if indices is not None:
         indices = _as_tensor(indices, min(logits.shape[0], bitmask.shape[0]), logits.device)

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 
 from ...runtime._triton_kernels import await_previous_kernel, launch_options
+from ._layout import blocks_per_row, is_aligned, lead
+from ._mask_kernels import bits_from, block_start, is_allowed
 
 _BANNED = tl.constexpr(-float("inf"))
 
@@ -15,46 +17,44 @@ def _ban_elements(row, words, start, VOCAB: tl.constexpr, WIDTH: tl.constexpr, B
     columns = start + tl.arange(0, BLOCK)
     # Without this hint each thread gets a run of columns, and a warp's single stores scatter.
     columns = tl.max_contiguous(columns, 1)
-    bits = tl.load(words + columns // 32, columns < VOCAB, other=0) >> (columns % 32)
-    tl.store(row + columns, _BANNED, ((bits & 1) == 0) & (columns < WIDTH))
+    tl.store(row + columns, _BANNED, (columns >= 0) & (columns < WIDTH) & ~is_allowed(words, columns, VOCAB))
 
 
 @triton.jit
-def _ban_sectors(row, words, start, BLOCK: tl.constexpr):
+def _ban_sectors(row, words, start, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
     """Work in the 32-byte sectors that memory moves: skip, overwrite, or read and blend each one.
 
     Real masks are nearly all ones or nearly all zeros, so few sectors are mixed and need the read.
     """
     PACK: tl.constexpr = 128 // row.dtype.element_ty.primitive_bitwidth  # 16 bytes, half a sector
     ALL: tl.constexpr = (1 << 2 * PACK) - 1
-    firsts = start + tl.arange(0, BLOCK // PACK)[:, None] * PACK
-    lanes = tl.arange(0, PACK)[None, :]
-    word = tl.load(words + firsts // 32)
-    sector = (word >> (firsts & (32 - 2 * PACK))) & ALL
-    allowed = ((word >> (firsts % 32 + lanes)) & 1) == 1
-    old = tl.load(row + firsts + lanes, (sector != 0) & (sector != ALL))
-    tl.store(row + firsts + lanes, tl.where(allowed, old, _BANNED), sector != ALL)
+    firsts, lanes = tl.arange(0, BLOCK // PACK)[:, None] * PACK, tl.arange(0, PACK)[None, :]
+    sector = bits_from(words, start + (firsts & -(2 * PACK)), 2 * PACK, ALIGNED)
+    allowed = (sector >> ((firsts & PACK) + lanes)) & 1 == 1
+    places = tl.multiple_of(row + start, 16) + firsts + lanes
+    old = tl.load(places, (sector != 0) & (sector != ALL))
+    tl.store(places, tl.where(allowed, old, _BANNED), sector != ALL)
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["bitmask", "indices"])
+@triton.jit(do_not_specialize=["rows", "lead"], do_not_specialize_on_alignment=["bitmask", "indices"])
 def _apply_bitmask(
-    logits, bitmask, indices, logits_stride, bitmask_stride, rows,
-    VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SECTORS: tl.constexpr, PDL: tl.constexpr,
+    logits, bitmask, indices, logits_stride, bitmask_stride, rows, lead,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    ALIGNED: tl.constexpr, SECTORS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # One flat grid: the second axis would stop at 65535.
-    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     index = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    start = tl.program_id(0) % BLOCKS * BLOCK
     await_previous_kernel(PDL)
     if indices is not None:
         index = tl.load(indices + index).to(tl.int64)
         if (index < 0) | (index >= rows):
             return
     row, words = logits + index * logits_stride, bitmask + index * bitmask_stride
+    start = block_start(tl.program_id(0) % BLOCKS, index * logits_stride, logits, lead, BLOCK, ALIGNED)
 
     if SECTORS:  # noqa: SIM102
-        if start + BLOCK <= VOCAB:
-            _ban_sectors(row, words, start, BLOCK)
+        if (start >= 0) & (start + BLOCK <= VOCAB):
+            _ban_sectors(row, words, start, BLOCK, ALIGNED)
             return
     _ban_elements(row, words, start, VOCAB, WIDTH, BLOCK)
 
@@ -73,12 +73,11 @@ def apply_bitmask(
     if logits.dim() == 1 or bitmask.dim() == 1:
         logits, bitmask = torch.atleast_2d(logits, bitmask)
     rows, width = min(logits.shape[0], bitmask.shape[0]), logits.shape[1]
-    programs = (rows if indices is None else indices.shape[0]) * -(-width // BLOCK)
-    # Triton vectorises only where it can see this alignment. Elsewhere a blend would move single elements.
-    aligned = logits.data_ptr() % 16 == 0 and logits.stride(0) % 16 == 0
-    if programs and rows:
-        _apply_bitmask[(programs,)](
-            logits, bitmask, indices, logits.stride(0), bitmask.stride(0), rows,
-            vocab_size, width, BLOCK, SECTORS and aligned,
+    picked, block = rows if indices is None else indices.shape[0], max(BLOCK, 16)
+    if rows and picked and width:
+        blocks = blocks_per_row(logits, width, block)
+        _apply_bitmask[(picked * blocks,)](
+            logits, bitmask, indices, logits.stride(0), bitmask.stride(0), rows, lead(logits),
+            vocab_size, width, block, blocks, is_aligned(logits), SECTORS,
             num_warps=num_warps, **launch_options(PDL, logits.device),
         )  # fmt: skip

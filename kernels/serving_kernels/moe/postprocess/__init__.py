@@ -13,10 +13,10 @@ MOST_SLOTS = 32
 
 
 def _case(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> dict[str, Value]:
-    return {"top_k": ids.shape[1], "tokens": power_of_two(ids.shape[0])}
+    return {"counted": post.load is not None, "top_k": ids.shape[1], "tokens": power_of_two(ids.shape[0])}
 
 
-_backends = Backends("topk_postprocess", __name__, untuned="triton", case=_case)
+_backends = Backends("topk_postprocess", __name__, untuned="cuda", case=_case)
 
 
 def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, *, backend: str = "auto") -> Routing:

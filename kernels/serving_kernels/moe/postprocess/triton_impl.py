@@ -1,55 +1,22 @@
 """`topk_postprocess` in Triton. The router ends in `finish_routing` too, inside its own launch."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ...runtime._backends import power_of_two
 from ...runtime._triton_kernels import await_previous_kernel, launch_options
+from ._steps import Steps, steps_of
 from ._types import PostProcess, Routing, empty_routing
-
-
-class Steps(NamedTuple):
-    """The part of a `PostProcess` that is fixed for a deployment, and so compiled in. 0 is off."""
-
-    top_k: int
-    columns: int  # top_k, rounded up to a tile
-    mapped_experts: int
-    replicas: int
-    map_stride: int
-    counted_experts: int
-    shared: int
-    shared_columns: int
-    first_shared: int
-    experts_per_rank: int
-    masked: bool
 
 
 def kernel_arguments(post: PostProcess, out: Routing) -> tuple[tuple[Any, ...], Steps]:
     """The `post` and `STEPS` of `finish_routing`."""
-    top_k, table, shared = out.logical_ids.shape[1], post.to_physical, post.shared_experts
-    first_shared, per_rank = post.physical_experts if shared else 0, 0
-    if first_shared and post.ep_size is not None and post.ep_rank is not None:
-        per_rank = first_shared // post.ep_size
-        first_shared = post.ep_rank * (per_rank + shared) + per_rank
-    steps = Steps(
-        top_k=top_k,
-        columns=power_of_two(top_k),
-        mapped_experts=0 if table is None else table.shape[0],
-        replicas=0 if table is None or table.dim() == 1 else table.shape[1],
-        map_stride=0 if table is None else table.stride(0),
-        counted_experts=0 if post.load is None else post.load.shape[0],
-        shared=shared,
-        shared_columns=power_of_two(shared),
-        first_shared=first_shared or 0,
-        experts_per_rank=per_rank,
-        masked=post.live_tokens is not None,
-    )
     # A tuple argument cannot carry None through a helper, so an output stands in for what is never read.
-    tensors = [out.ids if t is None else t for t in (table, post.replica_counts, post.load, post.live_tokens)]
-    return (*out, *tensors, post.shared_weight), steps
+    optional = (post.to_physical, post.replica_counts, post.load, post.live_tokens)
+    tensors = [out.ids if tensor is None else tensor for tensor in optional]
+    return (*out, *tensors, post.shared_weight), steps_of(post, out.logical_ids.shape[1])
 
 
 @triton.jit

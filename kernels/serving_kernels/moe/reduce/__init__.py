@@ -5,6 +5,8 @@ import torch
 from ... import _arguments as check
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._table_format import Value
+from .. import fused_reduce
+from ._overlap import overlap
 
 __all__ = ["sum_reduce"]
 
@@ -17,37 +19,59 @@ def _case(x: torch.Tensor, out: torch.Tensor, scale: float) -> dict[str, Value]:
 _backends = Backends("sum_reduce", __name__, untuned="cuda", case=_case)
 
 
-def _overlap(x: torch.Tensor, out: torch.Tensor) -> bool:
-    (tokens, top_k, hidden), (token_stride, slot_stride, _) = x.shape, x.stride()
-    offset = (out.data_ptr() - x.data_ptr()) // x.itemsize
-    token_span, out_stride = (top_k - 1) * slot_stride + hidden, out.stride(0)
-    if not -((tokens - 1) * out_stride + hidden) < offset < (tokens - 1) * token_stride + token_span:
-        return False
-    # Each row of `out` may also lie in the gap after a token's slots.
-    in_gaps = out_stride == token_stride > 0 and token_span <= offset % token_stride <= token_stride - hidden
-    return not (in_gaps or x.is_meta or x.numel() == 0)
-
-
 def sum_reduce(
-    x: torch.Tensor, *, scale: float = 1.0, out: torch.Tensor | None = None, backend: str = "auto"
+    x: torch.Tensor,
+    *,
+    scale: float = 1.0,
+    weights: torch.Tensor | None = None,
+    ids: torch.Tensor | None = None,
+    rows: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    backend: str = "auto",
 ) -> torch.Tensor:
     """Reduce `x` [tokens, top_k, hidden] to [tokens, hidden], in `out` if it is given.
 
-    The slots are added in order in fp32, multiplied by `scale` and rounded once, so every back end
-    gives the same bits. `out` must share no memory with `x`.
+    `weights`, `ids` and `rows` are [tokens, top_k]. With `rows`, `x` is [any, hidden] and each slot is that row
+    of it. A slot whose id is negative, or whose row is not one of `x`, is never read.
+
+    The slots are weighted and added in order in fp32, multiplied by `scale`, added to `shared` [tokens, hidden]
+    and rounded once, so every back end gives the same bits. `out` may be `shared` itself, but otherwise must
+    share no memory with an input.
     """
-    check.tensor("x", x, check.FLOATS, (3,))
+    check.tensor("x", x, check.FLOATS, (3,) if rows is None else (2,))
     scale = check.number("scale", scale)
-    tokens, _, hidden = x.shape
+    if rows is not None:
+        check.tensor("rows", rows, check.INTEGERS, (2,), x.device)
+    slots = x.shape[:2] if rows is None else rows.shape
+    shape = (slots[0], x.shape[-1])
+    for name, tensor, dtypes in (("weights", weights, check.FLOATS), ("ids", ids, check.INTEGERS)):
+        if tensor is not None:
+            check.tensor(name, tensor, dtypes, (2,), x.device)
+            if tensor.shape != slots:
+                raise ValueError(f"{name} has shape {list(tensor.shape)} but the slots are {list(slots)}")
+    for name, tensor in (("shared", shared), ("out", out)):
+        if tensor is not None:
+            check.tensor(name, tensor, (x.dtype,), (2,), x.device)
+            if tensor.shape != shape:
+                raise ValueError(f"{name} has shape {list(tensor.shape)} but x reduces to {list(shape)}")
     if out is None:
-        out = x.new_empty(tokens, hidden)
+        out = x.new_empty(shape)
     else:
-        check.tensor("out", out, (x.dtype,), (2,), x.device)
-        if out.shape != (tokens, hidden):
-            raise ValueError(f"out has shape {list(out.shape)} but x reduces to {[tokens, hidden]}")
-        check.distinct_rows("out", out)
-        if _overlap(x, out):
-            raise ValueError("out overlaps x, so a sum could overwrite slots that are still to be read")
-        check.mark_written(out)
-    _backends.run(backend, x.device, x, out, scale)
+        _check_writable(out, x=x, weights=weights, ids=ids, rows=rows, shared=shared)
+
+    if weights is None and ids is None and rows is None and shared is None:
+        _backends.run(backend, x.device, x, out, scale)
+    else:
+        fused_reduce._backends.run(backend, x.device, x, out, scale, weights, ids, rows, shared)
     return out
+
+
+def _check_writable(out: torch.Tensor, **inputs: torch.Tensor | None) -> None:
+    check.distinct_rows("out", out)
+    for name, tensor in inputs.items():
+        if tensor is not None and overlap(tensor, out):
+            in_place = name == "shared" and (tensor.data_ptr(), tensor.stride(0)) == (out.data_ptr(), out.stride(0))
+            if not in_place:
+                raise ValueError(f"out overlaps {name}, so a sum could overwrite what is still to be read")
+    check.mark_written(out)

@@ -1,14 +1,12 @@
 """`sum_reduce` in CUDA C++: the launcher of sum_reduce.cu."""
 
-import math
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...runtime import CudaKernel
+from ...runtime._cuda_launchers import Defines, pack_width, shipped_kernel
 
-_KERNEL = CudaKernel.from_file(Path(__file__).with_name("sum_reduce.cu"), "sum_reduce")
+_KERNEL = shipped_kernel("moe/reduce/sum_reduce.cu", "sum_reduce")
 
 # Each unrolled slot holds four registers a pack. Past this, a run-time loop serves every k.
 _MOST_SLOTS_UNROLLED = 16
@@ -24,12 +22,6 @@ def untuned(case: dict[str, Any]) -> dict[str, Any]:
     return _SMALL_BATCH if case["tokens"] <= _LARGEST_SMALL_BATCH else _LARGE_BATCH
 
 
-def _load_width(x: torch.Tensor, out: torch.Tensor) -> int:
-    """The most elements, up to 16 bytes, that every row's start and length are a multiple of."""
-    starts = (x.data_ptr() // x.itemsize, out.data_ptr() // x.itemsize)
-    return math.gcd(16 // x.itemsize, x.shape[2], x.stride(0), x.stride(1), out.stride(0), *starts)
-
-
 def sum_reduce(
     x: torch.Tensor,
     out: torch.Tensor,
@@ -43,9 +35,9 @@ def sum_reduce(
     tokens, top_k, hidden = x.shape
     if not out.numel():
         return
-    width = _load_width(x, out)
+    width = pack_width(x, out)
     blocks_per_token = -(-hidden // (THREADS * PACKS * width))
-    defines: dict[str, int | torch.dtype] = {
+    defines: Defines = {
         "ELEMENT": x.dtype,
         "TOP_K": top_k if top_k <= _MOST_SLOTS_UNROLLED else 0,
         "WIDTH": width,

@@ -7,54 +7,25 @@
 //   THREADS   threads a block
 //   PACKS     loads a thread makes from each slot
 //   STREAM    1 to mark loads as read-once, so that they leave the caches first
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "runtime/pack.cuh"
 
-template <int BYTES> struct Bits;
-template <> struct Bits<16> { using type = uint4; };
-template <> struct Bits<8> { using type = uint2; };
-template <> struct Bits<4> { using type = unsigned; };
-template <> struct Bits<2> { using type = unsigned short; };
-
-// WIDTH elements that move as one load or store.
-union Pack {
-  using Raw = Bits<WIDTH * sizeof(ELEMENT)>::type;
-  Raw raw;
-  ELEMENT values[WIDTH];
-  __device__ Pack() {}
-};
-
-// Never the read-only path (const __restrict__, __ldg): the compiler may hoist such a load above the wait.
-__device__ Pack load(const ELEMENT* from) {
-  const auto* raw = reinterpret_cast<const Pack::Raw*>(from);
-  Pack pack;
-  pack.raw = STREAM ? __ldcs(raw) : __ldca(raw);
-  return pack;
-}
+using Elements = Pack<ELEMENT, WIDTH>;
 
 struct Sum {
   float totals[WIDTH] = {};
 
-  __device__ void add(const Pack& pack) {
+  __device__ void add(const Elements& pack) {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) totals[i] += float(pack.values[i]);
   }
 
   __device__ void store(ELEMENT* to, float scale) const {
-    Pack pack;
+    Elements pack;
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) pack.values[i] = ELEMENT(totals[i] * scale);
-    *reinterpret_cast<Pack::Raw*>(to) = pack.raw;
+    pack.store(to);
   }
 };
-
-// Under a dependent launch this grid may start early. Without one, both instructions do nothing.
-__device__ void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
 
 // The 1 lets the compiler spend registers on loads in flight, rather than save them for more blocks.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -77,11 +48,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Sum sums[PACKS];
 #if TOP_K
   // Every load is issued before the first add, so the thread waits for memory once.
-  Pack packs[TOP_K][PACKS];
+  Elements packs[TOP_K][PACKS];
 #pragma unroll
   for (int slot = 0; slot < TOP_K; ++slot)
 #pragma unroll
-    for (int p = 0; p < PACKS; ++p) packs[slot][p] = load(x + slot * slot_stride + columns[p]);
+    for (int p = 0; p < PACKS; ++p) packs[slot][p].load(x + slot * slot_stride + columns[p], STREAM);
 #pragma unroll
   for (int slot = 0; slot < TOP_K; ++slot)
 #pragma unroll
@@ -90,7 +61,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll 4
   for (int slot = 0; slot < top_k; ++slot)
 #pragma unroll
-    for (int p = 0; p < PACKS; ++p) sums[p].add(load(x + slot * slot_stride + columns[p]));
+    for (int p = 0; p < PACKS; ++p) {
+      Elements pack;
+      pack.load(x + slot * slot_stride + columns[p], STREAM);
+      sums[p].add(pack);
+    }
 #endif
 
 #pragma unroll

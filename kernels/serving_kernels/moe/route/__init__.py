@@ -14,6 +14,7 @@ _NO_POST = PostProcess()
 
 def _case(logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess) -> dict[str, Value]:
     return {
+        "counted": post.load is not None,
         "experts": logits.shape[1],
         "groups": rule.groups,
         "top_k": rule.top_k,
@@ -23,7 +24,7 @@ def _case(logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: Pos
     }
 
 
-_backends = Backends("topk_route", __name__, untuned="triton", case=_case)
+_backends = Backends("topk_route", __name__, untuned="cuda", case=_case)
 
 
 def topk_route(

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from ... import _arguments as check
+from ..align._types import MOST_EXPERTS
 from ..postprocess import MOST_SLOTS
 
-MOST_EXPERTS = 1024
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 
 

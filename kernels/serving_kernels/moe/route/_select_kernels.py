@@ -1,32 +1,11 @@
-"""The router's selection, in Triton.
-
-Keys are compared as integers, because a warp finds the largest of 32 integers in one instruction
-(`redux.sync`), where floats take five shuffles.
-"""
+"""The router's selection, in Triton. Padding, and experts that are already taken, have the key NEVER."""
 
 import triton
 import triton.language as tl
 
-# Below the key of every float, -inf included: for padding, and for experts that are already taken.
-NEVER = tl.constexpr(-(2**31))
-_MINUS_INFINITY = tl.constexpr(-(2**31) + 0x7FFFFF)
+from ...runtime._key_kernels import LOWEST, NEVER, from_key, to_key
+
 _NO_COLUMN = tl.constexpr(2**31 - 1)
-
-
-@triton.jit
-def _flip_negatives(bits):
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-@triton.jit
-def to_key(values):
-    """An int32 that orders as the float does. Adding 0 turns -0.0 into 0.0, so that the two tie."""
-    return _flip_negatives((values + 0.0).to(tl.int32, bitcast=True))
-
-
-@triton.jit
-def from_key(keys):
-    return _flip_negatives(keys).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -55,7 +34,7 @@ def drop_losing_groups(keys, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPA
     for rival in tl.range(GROUPS, loop_unroll_factor=min(GROUPS, 16)):
         theirs = tl.max(tl.where(group == rival, own, NEVER), 1, keep_dims=True)
         beaten_by += (theirs + (rival < group).to(tl.int32) > own).to(tl.int32)
-    return tl.where(beaten_by < TOP_GROUPS, keys, tl.minimum(keys, _MINUS_INFINITY))
+    return tl.where(beaten_by < TOP_GROUPS, keys, tl.minimum(keys, LOWEST))
 
 
 @triton.jit

@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 
 from ...runtime._backends import power_of_two
+from ...runtime._key_kernels import NEVER, from_key, to_key
 from ...runtime._triton_kernels import await_previous_kernel, launch_options
 from ..postprocess._types import PostProcess, Routing, empty_routing
 from ..postprocess.triton_impl import finish_routing, kernel_arguments, live_rows
 from ._rule import Rule
 from ._score_kernels import capped, replace_nan, score, softmax_terms
-from ._select_kernels import NEVER, drop_losing_groups, from_key, largest, to_key
+from ._select_kernels import drop_losing_groups, largest
 
 
 @triton.jit

@@ -1,0 +1,40 @@
+// A row of logits beside its row of the mask, in packs that start on 16-byte boundaries wherever the row does.
+//
+// Macros:
+//   ELEMENT            the logits' type
+//   VOCAB, COLUMNS     the columns that the mask covers, and those of a row
+//   ALIGNED            1 if every row starts on a 32-byte sector
+//   THREADS, PACKS     threads a block, and packs a thread
+#pragma once
+#include "runtime/pack.cuh"
+
+constexpr int WIDTH = 16 / sizeof(ELEMENT), SECTOR = 2 * WIDTH;
+constexpr unsigned WHOLE_PACK = (1u << WIDTH) - 1, WHOLE_SECTOR = (1u << SECTOR) - 1;
+constexpr int BLOCK_COLUMNS = THREADS * PACKS * WIDTH;
+constexpr unsigned BLOCKS_PER_ROW = (COLUMNS + (ALIGNED ? 0 : SECTOR - 1) + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
+
+using Logits = Pack<ELEMENT, WIDTH>;
+
+// A bit for each of a sector's columns, from `first` on, that lies in [0, end).
+__device__ inline unsigned columns_below(int end, int first) {
+  const unsigned below_end = (1u << min(max(end - first, 0), SECTOR)) - 1;
+  return ALIGNED ? below_end : below_end & (~0u << max(-first, 0));
+}
+
+// The column of the thread's p-th pack. The first ones are negative in a row that starts inside a sector.
+__device__ inline int pack_column(const ELEMENT* row, int p) {
+  const int lead = ALIGNED ? 0 : reinterpret_cast<unsigned long long>(row) / sizeof(ELEMENT) % SECTOR;
+  return blockIdx.x % BLOCKS_PER_ROW * BLOCK_COLUMNS + (p * THREADS + threadIdx.x) * WIDTH - lead;
+}
+
+// Two neighbouring threads share a sector. This is where in it the thread's pack starts.
+__device__ inline int place_in_sector() { return threadIdx.x % 2 * WIDTH; }
+
+// A bit for each column of the sector at `first` that the mask allows.
+__device__ inline unsigned allowed_in_sector(const unsigned* words, int first) {
+  if (!VOCAB) return 0;
+  // Clamped, not skipped, so that a thread's loads leave together.
+  const auto word = [&](int column) { return words[min(max(column, 0), VOCAB - 1) / 32]; };
+  const unsigned low = word(first), high = ALIGNED ? 0 : word(first + SECTOR - 1);
+  return __funnelshift_r(low, high, first) & columns_below(VOCAB, first);
+}

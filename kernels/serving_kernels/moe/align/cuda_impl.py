@@ -1,0 +1,75 @@
+"""`align_blocks` in CUDA C++: the launcher of align.cu, and of any other kernel that is built on sort.cuh."""
+
+from typing import Any
+
+import torch
+
+from ...runtime import CudaKernel
+from ...runtime._backends import power_of_two
+from ...runtime._cuda_launchers import Defines, pack_width, shipped_kernel
+from ._types import Alignment, empty_alignment
+
+_COUNT = shipped_kernel("moe/align/sort.cuh", "count_runs")
+_ALIGN = shipped_kernel("moe/align/align.cu", "align")
+
+# Each warp has a counter for each expert, and all of them must fit in shared memory.
+_MOST_COUNTERS = 8192
+# In one pass every block counts every id. From about here a second launch is cheaper,
+_SLOTS_WORTH_TWO_PASSES = 2**15
+# and past this it is so much cheaper that no config is allowed to go without.
+_MOST_SLOTS_IN_ONE_PASS = 2**17
+
+
+def launch_sort(
+    kernel: CudaKernel,
+    ids: torch.Tensor,
+    num_experts: int,
+    block_size: int,
+    outputs: tuple[Any, ...],
+    warps: int,
+    most_blocks: int,
+    two_pass: bool,
+    dependent: bool,
+) -> None:
+    (tokens, top_k), count = ids.shape, ids.numel()
+    warps = min(warps, _MOST_COUNTERS // power_of_two(num_experts))
+    span = max(32, power_of_two(-(-count // (warps * most_blocks))))
+    # Blocks that get no slots still take their share of the padding.
+    padding = min(num_experts, count) * (block_size - 1)
+    blocks = min(most_blocks, max(1, -(-count // (warps * span)), padding // (32 * warps)))
+    # By the rounded batch size, so that warming up at the powers of two compiles both forms.
+    two_pass = two_pass or power_of_two(tokens) * top_k > _MOST_SLOTS_IN_ONE_PASS
+    defines: Defines = {
+        "ID": ids.dtype,
+        "WIDTH": pack_width(ids),
+        "TOP_K": 0 if ids.stride(0) == top_k else top_k,
+        "EXPERTS": num_experts,
+        "BLOCK_SIZE": block_size,
+        "WARPS": warps,
+        "TWO_PASS": two_pass,
+    }
+    table = ids.new_empty((blocks, num_experts), dtype=torch.int32) if two_pass else None
+    inputs = (ids, ids.stride(0), count, span.bit_length() - 1, table)
+    if two_pass:
+        _COUNT.launch(blocks, 32 * warps, *inputs, defines=defines, dependent=dependent)
+    kernel.launch(blocks, 32 * warps, *inputs, *outputs, defines=defines, dependent=dependent)
+
+
+def untuned(case: dict[str, Any]) -> dict[str, Any]:
+    return {"TWO_PASS": case["tokens"] * case["top_k"] >= _SLOTS_WORTH_TWO_PASSES}
+
+
+def align_blocks(
+    ids: torch.Tensor,
+    num_experts: int,
+    block_size: int,
+    *,
+    WARPS: int = 16,
+    BLOCKS: int = 64,
+    TWO_PASS: bool = False,
+    PDL: bool = True,
+) -> Alignment:
+    """`BLOCKS` is the most blocks in the grid."""
+    out = empty_alignment(ids, num_experts, block_size)
+    launch_sort(_ALIGN, ids, num_experts, block_size, (*out, len(out.block_experts)), WARPS, BLOCKS, TWO_PASS, PDL)
+    return out

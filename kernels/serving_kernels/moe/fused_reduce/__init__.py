@@ -1,0 +1,34 @@
+"""`sum_reduce` with weights, absent slots, permuted rows or a shared expert.
+
+It has kernels and tables of its own: it must load a token's indices before its activations, and may then need few
+of them, so the best shapes are not those of the plain sum.
+"""
+
+import torch
+
+from ...runtime._backends import Backends, power_of_two
+from ...runtime._table_format import Value
+
+Tensor = torch.Tensor
+
+
+def _case(
+    x: Tensor,
+    out: Tensor,
+    scale: float,
+    weights: Tensor | None,
+    ids: Tensor | None,
+    rows: Tensor | None,
+    shared: Tensor | None,
+) -> dict[str, Value]:
+    # How many slots are absent is known only to the GPU, but a caller who passes ids expects some.
+    return {
+        "masked": ids is not None,
+        "itemsize": x.itemsize,
+        "top_k": (x if rows is None else rows).shape[1],
+        "hidden": out.shape[1],
+        "tokens": power_of_two(out.shape[0]),
+    }
+
+
+_backends = Backends("fused_reduce", __name__, untuned="cuda", case=_case)

@@ -1,0 +1,83 @@
+// The post-processing of one routed slot. The router and the stand-alone kernel both end in it.
+//
+// Macros, for which 0 is off:
+//   TOP_K, MAPPED_EXPERTS, REPLICAS, MAP_STRIDE, COUNTED_EXPERTS, SHARED, FIRST_SHARED, EXPERTS_PER_RANK, MASKED
+//                 the fields of Steps
+//   MAP_TYPE, REPLICAS_TYPE, LOAD_TYPE, LIVE_TYPE
+//                 int or long long
+//   TALLY         1 to count in shared memory first, and add to `load` once a block
+#pragma once
+#include "runtime/intrinsics.cuh"
+
+// A launch passes no structs, so a kernel ends its parameters with these and makes a Finisher of them.
+#define POST_PARAMETERS                                                                                     \
+  float *out_weights, int *out_ids, int *logical_ids, const MAP_TYPE *to_physical,                          \
+      const REPLICAS_TYPE *replica_counts, LOAD_TYPE *load, const LIVE_TYPE *live_tokens, float shared_weight
+#define POST_ARGUMENTS out_weights, out_ids, logical_ids, to_physical, replica_counts, load, live_tokens, shared_weight
+
+__device__ inline void add_to(int* counter, int count) { atomicAdd(counter, count); }
+
+__device__ inline void add_to(long long* counter, int count) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(counter), static_cast<unsigned long long>(count));
+}
+
+// Atomics on one address take turns, and a few hundred counters share a handful of cache lines.
+__device__ inline int* tally() {
+  __shared__ int counts[TALLY ? COUNTED_EXPERTS : 1];
+  return counts;
+}
+
+struct Finisher {
+  float* out_weights;
+  int *out_ids, *logical_ids;
+  const MAP_TYPE* to_physical;
+  const REPLICAS_TYPE* replica_counts;
+  LOAD_TYPE* load;
+  const LIVE_TYPE* live_tokens;
+  float shared_weight;
+  LIVE_TYPE live_rows = 0;
+
+  // Every thread of the block calls `begin` and `end`. This is also where the kernel waits for its inputs.
+  __device__ void begin() {
+    if (TALLY) {
+      for (int expert = threadIdx.x; expert < COUNTED_EXPERTS; expert += blockDim.x) tally()[expert] = 0;
+      __syncthreads();
+    }
+    await_previous_kernel();
+    if (MASKED) live_rows = *live_tokens;
+  }
+
+  __device__ void end() const {
+    if (!TALLY) return;
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < COUNTED_EXPERTS; expert += blockDim.x)
+      if (const int count = tally()[expert]) add_to(load + expert, count);
+  }
+
+  __device__ int physical_id(unsigned row, int id) const {
+    if (!MAPPED_EXPERTS) return id;
+    if (id < 0 || id >= MAPPED_EXPERTS) return -1;
+    constexpr REPLICAS_TYPE FEWEST = 1, MOST = REPLICAS;
+    const unsigned replica = REPLICAS ? row % unsigned(min(max(replica_counts[id], FEWEST), MOST)) : 0;
+    return to_physical[1LL * id * MAP_STRIDE + replica];
+  }
+
+  // `id` is `physical_id(row, logical_id)`, which the router looks up while it computes the weight.
+  __device__ void finish(int row, int column, float weight, int logical_id, int id) const {
+    const bool live = !MASKED || row < live_rows;
+    if (live && id >= 0 && id < COUNTED_EXPERTS) TALLY ? add_to(tally() + id, 1) : add_to(load + id, 1);
+#if EXPERTS_PER_RANK
+    if (id >= 0) id += SHARED * (id / EXPERTS_PER_RANK);
+#endif
+    logical_ids[1LL * row * TOP_K + column] = logical_id;
+    const long long first = 1LL * row * (TOP_K + SHARED);
+    out_weights[first + column] = live ? weight : 0.0f;
+    out_ids[first + column] = live ? id : -1;
+#if SHARED
+    for (int extra = column; extra < SHARED; extra += TOP_K) {
+      out_weights[first + TOP_K + extra] = live ? shared_weight : 0.0f;
+      out_ids[first + TOP_K + extra] = live ? FIRST_SHARED + extra : -1;
+    }
+#endif
+  }
+};

@@ -1,0 +1,70 @@
+"""`topk_route` in CUDA C++: the launcher of route.cu."""
+
+import math
+from typing import Any
+
+import torch
+
+from ...runtime._backends import power_of_two
+from ...runtime._cuda_launchers import multiprocessors, pack_width, shipped_kernel
+from ..postprocess._types import PostProcess, Routing, empty_routing
+from ..postprocess.cuda_impl import post_arguments
+from ._rule import Rule
+
+_KERNEL = shipped_kernel("moe/route/route.cu", "route")
+
+# Groups that are not whole lanes take up to 8 KB of shared memory a warp.
+_MOST_WARPS_WITH_ODD_GROUPS = 4
+
+
+def untuned(case: dict[str, Any]) -> dict[str, Any]:
+    # Each block adds to every load counter, so counting wants few, large blocks.
+    return {"WARPS": 16, "BLOCKS": 2} if case["counted"] and case["tokens"] > 512 else {}
+
+
+def _group_lanes(group_size: int, per_lane: int) -> int:
+    lanes = power_of_two(group_size // per_lane)
+    return lanes if lanes * per_lane == group_size else 0
+
+
+def topk_route(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    rule: Rule,
+    post: PostProcess,
+    *,
+    WARPS: int = 4,
+    BLOCKS: int = 8,
+    TALLY: bool = True,
+    PDL: bool = True,
+) -> Routing:
+    """`BLOCKS` is the most blocks for each multiprocessor."""
+    tokens, experts = logits.shape
+    out = empty_routing(logits, rule.top_k, post)
+    if not tokens:
+        return out
+    per_lane = -(-experts // 32)
+    group_lanes = _group_lanes(experts // rule.groups, per_lane)
+    warps = min(WARPS, _MOST_WARPS_WITH_ODD_GROUPS) if rule.groups > 1 and not group_lanes else WARPS
+    arguments, defines = post_arguments(post, out, TALLY)
+    defines |= {
+        "LOGIT": logits.dtype,
+        "BIAS": logits.dtype if bias is None else bias.dtype,
+        "WIDTH": math.gcd(per_lane, pack_width(logits)),
+        "BIAS_WIDTH": 1 if bias is None else math.gcd(per_lane, pack_width(bias)),
+        "EXPERTS": experts,
+        "GROUPS": rule.groups,
+        "TOP_GROUPS": rule.top_groups,
+        "GROUP_LANES": group_lanes,
+        "SCORING": rule.scoring.upper(),
+        "BIASED": bias is not None,
+        "CAPPED": rule.softcap > 0,
+        "RENORMALIZE": rule.renormalize,
+        "WARPS": warps,
+    }
+    _KERNEL.launch(
+        min(-(-tokens // warps), BLOCKS * multiprocessors(logits.device)), 32 * warps,
+        logits, bias, logits.stride(0), tokens, rule.scale, rule.softcap, *arguments,
+        defines=defines, dependent=PDL,
+    )  # fmt: skip
+    return out

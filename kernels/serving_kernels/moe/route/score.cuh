@@ -1,0 +1,51 @@
+// The router's scoring functions. All of them work in fp32.
+//
+// Macros: SCORING is SOFTMAX, SIGMOID or SQRTSOFTPLUS, and CAPPED is 1 if there is a soft cap.
+#pragma once
+#include "runtime/keys.cuh"
+
+enum Scoring { SOFTMAX, SIGMOID, SQRTSOFTPLUS };
+
+// Over each run of LANES lanes.
+template <int LANES> __device__ float lanes_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+// log(1 + u) is 2 atanh(s) with s = u / (2 + u). Here s is at most 1/3, and seven terms are exact in fp32.
+__device__ inline float softplus(float z) {
+  const float u = __expf(-fabsf(z)), s = u * quick_reciprocal(2.0f + u);
+  float series = 0.0f;
+#pragma unroll
+  for (int power = 13; power > 0; power -= 2) series = series * (s * s) + 2.0f / power;
+  return fmaxf(z, 0.0f) + s * series;
+}
+
+struct Scorer {
+  float softcap;
+  float peak = 0.0f, share = 1.0f;  // for softmax: the row's largest capped logit, and 1 over its total
+
+  __device__ float capped(float logit) const { return CAPPED ? softcap * tanhf(logit / softcap) : logit; }
+
+  // The whole warp calls this, each lane with its logits, of which the first `real` are experts'.
+  template <int N> __device__ void total_row(const float (&logits)[N], int real) {
+    float z[N], largest = from_key(LOWEST), total = 0.0f;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      z[i] = i < real ? capped(logits[i]) : from_key(LOWEST);
+      largest = fmaxf(largest, z[i]);
+    }
+    peak = from_key(warp_max(to_key(largest)));
+#pragma unroll
+    for (int i = 0; i < N; ++i) total += __expf(z[i] - peak);
+    share = quick_reciprocal(lanes_sum<32>(total));
+  }
+
+  __device__ float operator()(float logit) const {
+    const float z = capped(logit);
+    if (SCORING == SOFTMAX) return nan_to_zero(__expf(z - peak) * share);
+    if (SCORING == SIGMOID) return quick_reciprocal(1.0f + quick_exp2(z * -1.44269504f));
+    return quick_sqrt(softplus(z));
+  }
+};

@@ -1,0 +1,88 @@
+// Runs a grid: one block at a time, and each of its threads as a fibre.
+#include <stdlib.h>
+#include <ucontext.h>
+
+#include "scheduler.h"
+
+namespace {
+
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 16, STUCK = 1, MISALIGNED = 2;
+
+struct Barrier {
+  unsigned arrived, round;
+};
+
+struct Fibre {
+  ucontext_t context;
+  Barrier* waits_at;
+  unsigned waits_in_round;
+  bool ended;
+};
+
+using Body = void (*)(const Thread*, const unsigned long long*);
+
+Fibre fibres[MOST_THREADS];
+ucontext_t scheduler;
+Thread thread;
+Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
+// Two sets in turn, since a lane may offer its next value before another has read this one.
+unsigned long long offered[2][MOST_THREADS];
+Body body;
+const unsigned long long* arguments;
+int error;
+
+void wait_at(Barrier& barrier, unsigned members) {
+  Fibre& self = fibres[thread.index];
+  self.waits_at = &barrier, self.waits_in_round = barrier.round;
+  if (++barrier.arrived == members) barrier.arrived = 0, ++barrier.round;
+  swapcontext(&self.context, &scheduler);
+}
+
+void sync_block() { wait_at(block_barrier, thread.block_size); }
+
+const unsigned long long* exchange(unsigned long long value) {
+  Barrier& barrier = warp_barriers[thread.index / 32];
+  unsigned long long* values = offered[barrier.round % 2] + thread.index / 32 * 32;
+  values[thread.index % 32] = value;
+  wait_at(barrier, 32);
+  return values;
+}
+
+void run_fibre() {
+  body(&thread, arguments);
+  fibres[thread.index].ended = true;
+}
+
+void run_block(char* stacks) {
+  block_barrier = {};
+  for (Barrier& barrier : warp_barriers) barrier = {};
+  for (unsigned i = 0; i < thread.block_size; ++i) {
+    fibres[i].waits_at = nullptr, fibres[i].ended = false;
+    getcontext(&fibres[i].context);
+    fibres[i].context.uc_stack = {stacks + i * STACK_BYTES, 0, STACK_BYTES};
+    fibres[i].context.uc_link = &scheduler;
+    makecontext(&fibres[i].context, run_fibre, 0);
+  }
+  for (unsigned left = thread.block_size; left && !error;) {
+    bool moved = false;
+    for (unsigned turn = 0; turn < thread.block_size; ++turn) {
+      // Odd blocks go backwards, so that neither order can stand in for a missing barrier.
+      thread.index = thread.block % 2 ? thread.block_size - 1 - turn : turn;
+      Fibre& fibre = fibres[thread.index];
+      if (fibre.ended || (fibre.waits_at && fibre.waits_at->round == fibre.waits_in_round)) continue;
+      swapcontext(&scheduler, &fibre.context);
+      moved = true, left -= fibre.ended;
+    }
+    if (!moved) error = STUCK;
+  }
+}
+
+}  // namespace
+
+extern "C" int run_grid(Body kernel, const unsigned long long* words, unsigned grid, unsigned block) {
+  static char* stacks = static_cast<char*>(malloc(MOST_THREADS * STACK_BYTES));
+  body = kernel, arguments = words, error = 0;
+  thread = {0, 0, block, grid, sync_block, exchange, [] { error = MISALIGNED; }};
+  for (; thread.block < grid && !error; ++thread.block) run_block(stacks);
+  return error;
+}
