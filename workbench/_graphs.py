@@ -27,9 +27,13 @@ def keep_gpu_busy(microseconds: float) -> None:
     torch.cuda._sleep(int(microseconds * 2000))
 
 
-def capture(work: Callable[[], Any], keep_graph: bool = False) -> tuple[torch.cuda.CUDAGraph, Any]:
+def capture(work: Callable[[], Any], keep_graph: bool = False, pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
     """As `torch.cuda.graph`, without the garbage collection that makes each capture take a tenth of a second."""
-    graph, pool, stream = (torch.cuda.CUDAGraph(keep_graph=keep_graph), torch.cuda.graph_pool_handle(), side_stream())
+    graph, pool, stream = (
+        torch.cuda.CUDAGraph(keep_graph=keep_graph),
+        pool or torch.cuda.graph_pool_handle(),
+        side_stream(),
+    )
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # right for an empty batch

@@ -37,6 +37,7 @@ class Impl:
     is_peer: bool = False
     requires: str | None = None
     is_compiled: bool = False
+    adapter: Function | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         on_cpu = any(t.is_cpu for t in tensors_in([args, kwargs]).values())
@@ -149,11 +150,23 @@ class Op:
 
         return add if function is None else add(function)
 
-    def peer(self, function: Function | None = None, /, *, name: str | None = None, requires: str | None = None) -> Any:
-        """Decorate a rival to measure against. It is left out, with the reason, if `requires` cannot be imported."""
+    def peer(
+        self,
+        function: Function | None = None,
+        /,
+        *,
+        name: str | None = None,
+        requires: str | None = None,
+        adapter: Function | None = None,
+    ) -> Any:
+        """Decorate a rival to measure against. It is left out, with the reason, if `requires` cannot be imported.
+
+        `adapter(peer, **arguments)` is for a rival with another contract, such as results in another order. It calls
+        the rival and returns what the reference would. Checks go through it, and timing does not.
+        """
 
         def add(function: Function) -> Impl:
-            impl = Impl(self, name or function.__name__, function, is_peer=True, requires=requires)
+            impl = Impl(self, name or function.__name__, function, is_peer=True, requires=requires, adapter=adapter)
             self.impls[impl.name] = impl
             return impl
 

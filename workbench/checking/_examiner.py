@@ -86,6 +86,8 @@ class Examiner:
         if reason := impl._missing():
             return outcome("missing", reason)
         launch, config = self.launcher(name, case, config)
+        if impl.adapter is not None:
+            launch = functools.partial(impl.adapter, launch)
         try:
             trials.gate(impl, launch, limited)
             refused = trials.stress(impl, launch) if thorough else {}

@@ -1,4 +1,4 @@
-"""`apply_bitmask`: its cases, config space and peers."""
+"""`apply_bitmask`: its cases, config spaces and peers."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ import torch
 import serving_kernels as sk
 import workbench as wb
 from serving_kernels.grammar import bitmask as public
-from serving_kernels.grammar.bitmask import reference, triton_impl
+from serving_kernels.grammar.bitmask import cuda_impl, reference, triton_impl
 
 Tensor = torch.Tensor
 
@@ -92,6 +92,15 @@ apply_bitmask.impl(
     where=lambda BLOCK, num_warps, SECTORS: (
         (4 if SECTORS else 2) <= BLOCK // (32 * num_warps) <= (32 if SECTORS else 16)
     ),
+)
+apply_bitmask.impl(
+    cuda_impl.apply_bitmask,
+    name="cuda",
+    THREADS=[64, 128, 256, 512],
+    PACKS=[1, 2, 4, 8],
+    BLEND=[True, False],
+    STREAM=[False, True],
+    PDL=[True, False],
 )
 
 

@@ -1,4 +1,4 @@
-"""`topk_postprocess`: its cases and config space. Engines do this in torch, so torch is its only peer."""
+"""`topk_postprocess`: its cases and config spaces. Engines do this in torch, so torch is its only peer."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ import torch
 import serving_kernels as sk
 import workbench as wb
 from serving_kernels.moe import postprocess
-from serving_kernels.moe.postprocess import reference, triton_impl
+from serving_kernels.moe.postprocess import cuda_impl, reference, triton_impl
 
-from ._moe import is_map_and_mask, map_and_mask, post_process
+from ._moe import counts_load, is_map_and_mask, map_and_mask, post_process
 
 
 def inputs(
@@ -29,13 +29,13 @@ def inputs(
 def eager(weights: torch.Tensor, ids: torch.Tensor, post: sk.PostProcess) -> sk.Routing:
     if post.to_physical is None or post.live_tokens is None or not is_map_and_mask(post):
         return reference.topk_postprocess(weights, ids, post)
-    return sk.Routing(*map_and_mask(weights.float(), ids, post.to_physical, post.live_tokens), ids)
+    return sk.Routing(*map_and_mask(weights.float(), ids, post.to_physical, post.live_tokens, post.load), ids)
 
 
 topk_postprocess = wb.op(
     inputs=inputs,
     writes=["post.load"],
-    cases=wb.grid(tokens=[1, 64, 512, 4096, 16384]),
+    cases=wb.grid(post=["map+mask", "map+mask+count"], tokens=[1, 64, 512, 4096, 16384]),
     checks=[
         {"tokens": 0, "post": "all"},
         {"tokens": 37, "post": "all", "experts": 6, "top_k": 3, "absent": True, "dtype": torch.bfloat16},
@@ -60,4 +60,13 @@ topk_postprocess.impl(
     num_warps=[1, 4, 8],
     PDL=[True, False],
     where=lambda ROWS, num_warps: 4 * num_warps <= ROWS <= 16 * num_warps,
+)
+topk_postprocess.impl(
+    cuda_impl.topk_postprocess,
+    name="cuda",
+    THREADS=[128, 256, 512, 1024],
+    BLOCKS=[1, 8],
+    TALLY=[True, False],
+    PDL=[True, False],
+    where=lambda TALLY, post: TALLY or counts_load(post),
 )

@@ -1,4 +1,4 @@
-"""`topk_route`: its cases, config space and peers."""
+"""`topk_route`: its cases, config spaces and peers."""
 
 import functools
 import math
@@ -12,12 +12,12 @@ import serving_kernels as sk
 import workbench as wb
 from serving_kernels.moe import route
 from serving_kernels.moe.postprocess.reference import topk_postprocess
-from serving_kernels.moe.route import reference, triton_impl
+from serving_kernels.moe.route import cuda_impl, reference, triton_impl
 from serving_kernels.moe.route._rule import Rule
 
 from .._op import compiled_afresh
 from ._models import RouterName, router_named
-from ._moe import is_map_and_mask, map_and_mask, post_process
+from ._moe import counts_load, is_map_and_mask, map_and_mask, popularity, post_process
 from ._near_ties import compare_routings
 
 Tensor = torch.Tensor
@@ -39,8 +39,12 @@ def inputs(
         logits[0::4], logits[1::4], logits[2::4, 1], logits[3::4, ::3] = (math.nan, -math.inf, math.inf, math.nan)
     elif values == "negative bias":
         bias -= 3
+    elif values == "skewed":
+        logits, bias = logits + popularity(experts), 0.1 * bias
     elif values != "normal":
-        raise ValueError(f"values is {values!r} but must be 'normal', 'tied', 'non-finite' or 'negative bias'")
+        raise ValueError(
+            f"values is {values!r} but must be 'normal', 'skewed', 'tied', 'non-finite' or 'negative bias'"
+        )
     return {
         "logits": logits.to(dtype),
         "bias": bias if biased else None,
@@ -76,7 +80,7 @@ def _finish(
     weights: Tensor, ids: Tensor, post: sk.PostProcess, tail: Callable[..., tuple[Tensor, Tensor]]
 ) -> sk.Routing:
     if is_map_and_mask(post):
-        return sk.Routing(*tail(weights, ids, post.to_physical, post.live_tokens), ids)
+        return sk.Routing(*tail(weights, ids, post.to_physical, post.live_tokens, post.load), ids)
     return sk.Routing(weights, ids, ids) if post.to_physical is None else topk_postprocess(weights, ids, post)
 
 
@@ -89,7 +93,7 @@ topk_route = wb.op(
     inputs=inputs,
     writes=["post.load"],
     cases=wb.grid(model=["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"], tokens=_SIZES)
-    + wb.grid(post="map+mask", tokens=_SIZES),
+    + wb.grid(post=["map+mask", "map+mask+count"], tokens=_SIZES),
     checks=[
         {"tokens": 0},
         *wb.grid(tokens=5, model=["deepseek-v3", "qwen3"], values=["tied", "non-finite"]),
@@ -118,10 +122,20 @@ topk_route.impl(
     PDL=[True, False],
     where=lambda ROWS, num_warps: num_warps <= ROWS <= 4 * num_warps,
 )
+topk_route.impl(
+    cuda_impl.topk_route,
+    name="cuda",
+    WARPS=[1, 2, 4, 8, 16, 32],
+    BLOCKS=[1, 2, 4, 8, 16, 32],
+    TALLY=[True, False],
+    PDL=[True, False],
+    # A multiprocessor holds up to 64 warps.
+    where=lambda WARPS, BLOCKS, TALLY, post: WARPS * BLOCKS in (32, 64) and (TALLY or counts_load(post)),
+)
 
 
 @functools.cache
-def _compiled_tail(shape: torch.Size) -> Callable[..., tuple[Tensor, Tensor]]:
+def _compiled_tail(shape: torch.Size, counts: bool) -> Callable[..., tuple[Tensor, Tensor]]:
     return compiled_afresh(map_and_mask)
 
 
@@ -142,7 +156,7 @@ def sgl_kernel(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostPro
         weights, ids = sgl_kernel.kimi_k2_moe_fused_gate(logits, bias, rule.top_k, rule.renormalize, rule.scale, True)
     else:
         raise wb.Unsupported("it has no kernel for this model")
-    return _finish(weights, ids, post, _compiled_tail(ids.shape))
+    return _finish(weights, ids, post, _compiled_tail(ids.shape, post.load is not None))
 
 
 @topk_route.peer(name="sglang triton", requires="sglang.kernels.ops.moe.moe_fused_gate")
@@ -155,4 +169,4 @@ def sglang_triton(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.Post
         logits, bias, rule.top_k, rule.scoring, renormalize=rule.renormalize, routed_scaling_factor=rule.scale,
         apply_routed_scaling_factor_on_output=True, num_expert_group=rule.groups, topk_group=rule.top_groups,
     )  # fmt: skip
-    return _finish(weights, ids, post, _compiled_tail(ids.shape))
+    return _finish(weights, ids, post, _compiled_tail(ids.shape, post.load is not None))

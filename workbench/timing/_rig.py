@@ -18,6 +18,8 @@ Sampler = Callable[[], float]
 _MOST_CALLS = 100
 # Far more than L2 holds, so that the writes still there when the clock stops are a small share.
 _FOOTPRINT = 2 * 2**30
+# Graphs whose calls return more than this write to the same memory, or dozens of them would not fit.
+_MOST_PRIVATE_BYTES = 2**28
 
 
 class Rig:
@@ -41,6 +43,15 @@ class Rig:
         l2_bytes = torch.cuda.get_device_properties().L2_cache_size
         self._evictor = torch.ones(l2_bytes, dtype=torch.float32, device="cuda") if self._cold else None
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        self._shares_pool = returned_bytes * len(self.sets) > _MOST_PRIVATE_BYTES
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def _capture(self, launch: Callable[..., Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph, results = capture(lambda: self._run_all(launch), pool=self._pool_owner and self._pool_owner.pool())
+        if not self._shares_pool:
+            return graph, results
+        self._pool_owner = self._pool_owner or graph
+        return graph, None
 
     def _run_all(self, launch: Callable[..., Any]) -> list[Any]:
         results = []
@@ -55,7 +66,7 @@ class Rig:
         """Samples take turns over `captures` graphs, since two captures of one kernel differ a little."""
         for inputs in self.sets[:2]:
             launch(**inputs)
-        graphs = [capture(lambda: self._run_all(launch)) for _ in range(captures)]
+        graphs = [self._capture(launch) for _ in range(captures)]
         for graph, _ in graphs:
             graph.replay()
 
