@@ -1,1 +1,23 @@
-"""Grammar-constrained decoding."""
+"""Grammar-constrained decoding. The classes here load xgrammar and transformers, when first asked for."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._batch import GrammarBatch
+    from ._cache import GrammarCache
+    from ._processor import GrammarLogitsProcessor
+
+__all__ = ["GrammarBatch", "GrammarCache", "GrammarLogitsProcessor"]
+
+_MODULES = {"GrammarBatch": "._batch", "GrammarCache": "._cache", "GrammarLogitsProcessor": "._processor"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,169 @@
+"""The matchers of a batch of requests, and their one mask."""
+
+import functools
+import os
+
+import torch
+import xgrammar
+
+from .. import _arguments as check
+from ._mask import CpuMask, GpuMask
+from .bitmask import apply_bitmask
+
+# xgrammar starts its threads anew at each step, and one costs about as much as filling this many easy rows.
+_ROWS_A_THREAD = 8
+
+
+class GrammarBatch:
+    """A matcher for each constrained row of the logits. Rows start free. Use it from one thread at a time.
+
+    `vocab_size` is the matchers', such as `GrammarCache.vocab_size`, and `device` is that of the logits.
+    The host waits for a GPU only when `max_pending` uploads are still queued. Up to `max_threads` fill the rows.
+    """
+
+    def __init__(
+        self,
+        max_rows: int,
+        vocab_size: int,
+        *,
+        device: torch.device | str = "cpu",
+        max_pending: int = 8,
+        max_threads: int = 8,
+    ) -> None:
+        max_rows = check.integer("max_rows", max_rows, 1)
+        max_pending = check.integer("max_pending", max_pending, 1)
+        self._vocab_size = check.integer("vocab_size", vocab_size, 1)
+        self._max_threads = min(check.integer("max_threads", max_threads, 1), len(os.sched_getaffinity(0)))
+        self._filler = functools.cache(xgrammar.BatchGrammarMatcher)  # by its number of threads
+        self._matchers: list[xgrammar.GrammarMatcher | None] = [None] * max_rows
+        words, device = -(-self._vocab_size // 32), _device(device)
+        self._mask = CpuMask(max_rows, words) if device.type == "cpu" else GpuMask(max_rows, words, device, max_pending)
+        self._scratch = torch.empty(1, words, dtype=torch.int32, device="cpu")
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocab_size
+
+    @property
+    def bitmask(self) -> torch.Tensor:
+        """int32 [max_rows, words] on the device, at a fixed address. Free and finished rows are all ones."""
+        return self._mask.buffer.bitmask
+
+    @property
+    def indices(self) -> torch.Tensor:
+        """int32 [max_rows] on the device, at a fixed address: i for a constrained row i, and otherwise -1."""
+        return self._mask.buffer.indices
+
+    def join(self, row: int, matcher: xgrammar.GrammarMatcher | None) -> None:
+        """Put a request in a free row. With None, the request has no grammar and the row stays free."""
+        if self._matcher(row) is not None:
+            raise ValueError(f"row {row} is taken; its request must leave first")
+        if matcher is None:
+            return
+        if not isinstance(matcher, xgrammar.GrammarMatcher):
+            raise TypeError(f"matcher is {type(matcher).__name__} but must be an xgrammar.GrammarMatcher or None")
+        if rows := [i for i, other in enumerate(self._matchers) if other is matcher]:
+            raise ValueError(f"matcher is already in row {rows[0]}, but each request needs its own")
+        self._check_vocabulary(matcher)
+        self._matchers[row] = matcher
+
+    def leave(self, row: int) -> xgrammar.GrammarMatcher | None:
+        """Free a row. Its matcher comes back as it is, and can join another row."""
+        matcher = self._matcher(row)
+        self._matchers[row] = None
+        return matcher
+
+    def accept(self, row: int, token: int) -> None:
+        """Advance a row by one token, or raise ValueError and change nothing. A free row takes any token."""
+        matcher = self._matcher(row)
+        if matcher is None:
+            return
+        # xgrammar would keep only the low 32 bits.
+        token = check.integer("token", token, 0, self._vocab_size - 1, "an id in the vocabulary")
+        if matcher.is_terminated():
+            raise ValueError(f"row {row} has finished and cannot take token {token}")
+        if not matcher.accept_token(token):
+            raise ValueError(f"the grammar of row {row} does not allow token {token} next")
+
+    def rollback(self, row: int, tokens: int = 1) -> None:
+        """Take back a row's last tokens. The stop token counts as one."""
+        matcher, tokens = self._matcher(row), check.integer("tokens", tokens, 0)
+        if matcher is not None:
+            try:
+                matcher.rollback(tokens)
+            except RuntimeError:
+                raise ValueError(f"tokens is {tokens}, but row {row} has accepted fewer") from None
+
+    def is_finished(self, row: int) -> bool:
+        """Whether the row has accepted its stop token."""
+        matcher = self._matcher(row)
+        return matcher is not None and matcher.is_terminated()
+
+    def jump_forward(self, row: int) -> str:
+        """The text that the row's grammar forces next, which may be empty. The row does not advance."""
+        matcher = self._matcher(row)
+        if matcher is None or matcher.is_terminated():
+            return ""
+        try:
+            return matcher.find_jump_forward_string()
+        except UnicodeDecodeError as error:  # before 0.2.9, xgrammar can stop or start inside a character
+            return error.object[: error.start].decode()
+
+    def fill(self) -> None:
+        """Bring `bitmask` and `indices` up to date, on the current stream. `apply` does this itself."""
+        self._fill(self._constrained())
+
+    def apply(self, logits: torch.Tensor, *, backend: str = "auto") -> None:
+        """Fill the mask, upload it, and mask `logits` [rows, width] in place with one launch.
+
+        Constrained rows also lose the columns past the vocabulary. Free and finished rows are not touched.
+        """
+        check.tensor("logits", logits, check.FLOATS, (2,))
+        (count, width), rows = logits.shape, self._constrained()
+        if logits.device != self.bitmask.device:
+            raise ValueError(f"logits is on {logits.device} but the batch is on {self.bitmask.device}")
+        if width < self._vocab_size:
+            raise ValueError(f"logits has {width} columns but the vocabulary has {self._vocab_size} tokens")
+        if count > len(self._matchers):
+            raise ValueError(f"logits has {count} rows but max_rows is {len(self._matchers)}")
+        if rows and rows[-1] >= count:
+            raise ValueError(f"logits has {count} rows but row {rows[-1]} has a grammar")
+        self._fill(rows)
+        indices = self.indices[: rows[-1] + 1 if rows else 0]
+        apply_bitmask(logits, self.bitmask, vocab_size=self._vocab_size, indices=indices, backend=backend)
+
+    def _matcher(self, row: int) -> xgrammar.GrammarMatcher | None:
+        return self._matchers[check.integer("row", row, 0, len(self._matchers) - 1, "a row of the batch")]
+
+    def _constrained(self) -> list[int]:
+        # Asked anew at each step, as callers may advance a matcher directly.
+        return [i for i, matcher in enumerate(self._matchers) if matcher is not None and not matcher.is_terminated()]
+
+    def _fill(self, rows: list[int]) -> None:
+        with self._mask.writing() as buffer:
+            buffer.constrain(rows)
+            if rows:
+                filler = self._filler(min(self._max_threads, max(len(rows) // _ROWS_A_THREAD, 1)))
+                filler.batch_fill_next_token_bitmask([self._matchers[row] for row in rows], buffer.bitmask, rows)
+
+    def _check_vocabulary(self, matcher: xgrammar.GrammarMatcher) -> None:
+        """A matcher does not tell its vocabulary. Try it now, or it would fail the whole batch's next step."""
+        if matcher.is_terminated():
+            matcher = matcher.fork()
+            matcher.reset()
+        try:
+            matcher.fill_next_token_bitmask(self._scratch)
+        except RuntimeError as error:
+            raise ValueError(f"matcher was not made for the batch's vocab_size of {self._vocab_size}") from error
+
+
+def _device(device: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device is {device!r} but must be a CPU or a CUDA GPU") from None
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device} but must be a CPU or a CUDA GPU")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {device} but torch sees {torch.cuda.device_count()} GPUs")
+    return device

@@ -1,0 +1,112 @@
+"""Grammars for transformers' `generate`."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import transformers
+import xgrammar
+
+from .. import _arguments as check
+from ._batch import GrammarBatch
+
+_UNSUPPORTED = "beam search and assisted decoding are not supported"
+
+
+class GrammarLogitsProcessor(transformers.LogitsProcessor):
+    """Constrains one `generate` call, greedy or sampled, with a matcher or None for each row.
+
+    It advances copies of the matchers. Give `pad_token_id` if something else, such as `stop_strings`, can end
+    a row before its grammar does. Beam search, assisted decoding and a second prompt raise ValueError.
+    """
+
+    supports_continuous_batching = False
+
+    def __init__(
+        self, matchers: Sequence[xgrammar.GrammarMatcher | None], vocab_size: int, *, pad_token_id: int | None = None
+    ) -> None:
+        if not isinstance(matchers, Sequence):
+            raise TypeError(f"matchers is {type(matchers).__name__} but must be a list, with an entry for each row")
+        if not matchers:
+            raise ValueError("matchers is empty but needs an entry for each row")
+        for row, matcher in enumerate(matchers):
+            if matcher is not None and not isinstance(matcher, xgrammar.GrammarMatcher):
+                raise TypeError(f"matchers[{row}] is {type(matcher).__name__} but must be a matcher or None")
+            if matcher is not None and not matcher.stop_token_ids:
+                raise ValueError(f"matchers[{row}] has no stop token, so its row could never end")
+        self._rows = len(matchers)
+        self._matchers = {row: matcher.fork() for row, matcher in enumerate(matchers) if matcher is not None}
+        self._vocab_size = check.integer("vocab_size", vocab_size, 1)
+        self._pad_token_id = None if pad_token_id is None else check.integer("pad_token_id", pad_token_id, 0)
+        self._batch: GrammarBatch | None = None  # made once the device is known
+        self._seen: torch.Tensor | None = None
+        self._ended: dict[int, int] = {}  # row: stop token
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._check(input_ids, scores)
+        if self._batch is None:
+            self._batch = self._new_batch(scores.device)
+        else:
+            self._advance(self._batch, input_ids[:, -1].tolist())
+        self._seen = input_ids.clone()
+
+        # A copy, because `generate` returns the tensor that it passed in as the raw logits.
+        scores = scores.clone(memory_format=torch.contiguous_format)
+        self._batch.apply(scores)
+        self._hold_ended_rows(self._batch, scores)
+        best = scores.amax(1).tolist()
+        if stuck := [row for row in self._matchers if best[row] == -math.inf]:
+            raise ValueError(
+                f"row {stuck[0]} has no token left: another setting, such as min_new_tokens or no_repeat_ngram_size, "
+                "bans all that its grammar allows, or the vocabulary cannot spell it"
+            )
+        return scores
+
+    def _check(self, input_ids: torch.Tensor, scores: torch.Tensor) -> None:
+        if len(scores) != self._rows:
+            raise ValueError(
+                f"scores has {len(scores)} rows but matchers has {self._rows}: give an entry for each returned "
+                f"sequence; {_UNSUPPORTED}"
+            )
+        if scores.shape[-1] < self._vocab_size:
+            raise ValueError(f"scores has {scores.shape[-1]} columns but vocab_size is {self._vocab_size}")
+        if self._seen is not None and not torch.equal(input_ids[:, :-1], self._seen):
+            raise ValueError(
+                "input_ids is not that of the last step plus one token: make a new GrammarLogitsProcessor for "
+                f"each generate call; {_UNSUPPORTED}"
+            )
+
+    def _new_batch(self, device: torch.device) -> GrammarBatch:
+        batch = GrammarBatch(self._rows, self._vocab_size, device=device, max_pending=1)  # each step reads its tokens
+        for row, matcher in self._matchers.items():
+            batch.join(row, matcher)
+        return batch
+
+    def _advance(self, batch: GrammarBatch, tokens: list[int]) -> None:
+        """All rows take their token, or none does."""
+        advanced, padded = [], []
+        for row in self._matchers:
+            if row in self._ended:
+                continue
+            try:
+                batch.accept(row, tokens[row])
+                advanced.append(row)
+            except ValueError as error:
+                if tokens[row] != self._pad_token_id:
+                    for earlier in advanced:
+                        batch.rollback(earlier)
+                    raise ValueError(f"{error}; if that is padding, pass pad_token_id; {_UNSUPPORTED}") from None
+                padded.append(row)
+        for row in padded:
+            batch.leave(row)
+            self._ended[row] = self._matchers[row].stop_token_ids[0]
+
+    def _hold_ended_rows(self, batch: GrammarBatch, scores: torch.Tensor) -> None:
+        """Allow them only the stop token. `generate` usually pads them, but if it goes on they must not run free."""
+        for row, matcher in self._matchers.items():
+            if row not in self._ended and batch.is_finished(row):
+                self._ended[row] = matcher.stop_token_ids[0]
+        if self._ended:
+            rows, stops = torch.tensor([list(self._ended), list(self._ended.values())], device=scores.device)
+            scores[rows] = -math.inf
+            scores[rows, stops] = 0.0
