@@ -1,0 +1,162 @@
+"""Time a whole grammar step (fill, upload, mask) with `GrammarBatch` and with xgrammar alone. Meant for a GPU.
+
+The tokenizer is gpt2's, padded to `width`. So the mask, the upload and the logits have a current model's size,
+but filling does gpt2's work, and the padding is banned at every step. Requests are spread along three JSON
+documents and advance by a token a step. The clock runs from an idle GPU to an idle GPU.
+"""
+
+import importlib.metadata
+import json
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import typer
+import xgrammar
+from transformers import AutoTokenizer
+
+from serving_kernels.grammar import GrammarBatch, GrammarCache
+
+Step = Callable[[], None]
+WARM_UP = 5
+CPUS = len(os.sched_getaffinity(0))
+THREADS: list[int | str] = [*(n for n in (1, 2, 4, 8, 16) if n <= CPUS), "auto"]
+DOCUMENTS: list[dict[str, Any]] = [
+    {"title": "Replace the worn bearing in pump three", "hours": 12, "blocked": False, "labels": ["night shift"]},
+    {"tool": "get_weather", "arguments": {"city": "Lisbon", "days": 3, "metric": True}},
+    {"order": 90417, "items": [{"sku": "A-113", "count": 2, "price": 19.5}, {"sku": "K-7", "count": 1, "price": 4.25}]},
+]
+
+
+def schema_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return {"type": "object", "properties": {k: schema_of(v) for k, v in value.items()}, "required": list(value)}
+    if isinstance(value, list):
+        return {"type": "array", "items": schema_of(value[0])}
+    return {"type": {str: "string", int: "integer", float: "number", bool: "boolean"}[type(value)]}
+
+
+class Request:
+    """Writes one document over and over."""
+
+    def __init__(self, grammars: GrammarCache, tokenizer: Any, document: dict[str, Any]) -> None:
+        self.matcher = grammars.matcher(json_schema=schema_of(document))
+        self.tokens, self.position = tokenizer.encode(json.dumps(document)), 0
+        for _ in range(random.randrange(len(self.tokens))):
+            self.advance()
+
+    def advance(self) -> None:
+        assert self.matcher.accept_token(self.tokens[self.position])
+        self.position = (self.position + 1) % len(self.tokens)
+        if self.position == 0:
+            self.matcher.reset()
+
+
+def with_grammar_batch(matchers: list[xgrammar.GrammarMatcher], logits: torch.Tensor, **options: int) -> Step:
+    batch = GrammarBatch(*logits.shape, device=logits.device, **options)
+    for row, matcher in enumerate(matchers):
+        batch.join(row, matcher)
+    return lambda: batch.apply(logits)
+
+
+class Xgrammar:
+    """Its masks are pinned and allocated once, and it never has to look for free or finished rows."""
+
+    def __init__(self, matchers: list[xgrammar.GrammarMatcher], logits: torch.Tensor, backend: str) -> None:
+        self.matchers, self.logits = matchers, logits
+        self.options = {"vocab_size": logits.shape[1], "backend": backend}
+        mask = xgrammar.allocate_token_bitmask(*logits.shape)
+        self.host = mask.pin_memory() if logits.is_cuda else mask
+        self.device = self.host.to(logits.device)
+        self.rows = list(zip(matchers, self.host.split(1), self.device.split(1), logits.split(1), strict=True))
+
+    def per_request(self) -> None:
+        for matcher, host, device, logits in self.rows:
+            if matcher.fill_next_token_bitmask(host):
+                device.copy_(host, non_blocking=True)
+                xgrammar.apply_token_bitmask_inplace(logits, device, **self.options)
+
+    def filled_in_a_loop(self) -> None:
+        for row, matcher in enumerate(self.matchers):
+            matcher.fill_next_token_bitmask(self.host, row)
+        self.upload_and_mask()
+
+    def batched(self, threads: int | str) -> Step:
+        filler = xgrammar.BatchGrammarMatcher(threads)
+
+        def step() -> None:
+            filler.batch_fill_next_token_bitmask(self.matchers, self.host)
+            self.upload_and_mask()
+
+        return step
+
+    def upload_and_mask(self) -> None:
+        self.device.copy_(self.host, non_blocking=True)
+        xgrammar.apply_token_bitmask_inplace(self.logits, self.device, **self.options)
+
+
+def measure(ways: dict[str, Step], requests: list[Request], logits: torch.Tensor, steps: int) -> dict[str, list[float]]:
+    """Microseconds. All ways take each step, in a new order, and must give the same logits."""
+    synchronize = torch.cuda.synchronize if logits.is_cuda else torch.cpu.synchronize
+    unmasked, times = torch.randn_like(logits), {name: list[float]() for name in ways}
+    for step in range(WARM_UP + steps):
+        expected = None
+        for name in random.sample(list(ways), len(ways)):
+            logits.copy_(unmasked)
+            synchronize()
+            start = time.perf_counter()
+            ways[name]()
+            synchronize()
+            times[name].append((time.perf_counter() - start) * 1e6)
+            expected = logits.clone() if expected is None else expected
+            assert torch.equal(logits, expected), f"{name} disagrees at step {step}"
+        assert logits.isinf().any(1).all()
+        for request in requests:
+            request.advance()
+    return {name: samples[WARM_UP:] for name, samples in times.items()}
+
+
+def spread(samples: list[float], digits: int) -> str:
+    low, median, high = statistics.quantiles(samples)
+    return f"{median:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]"
+
+
+def main(
+    rows: int = typer.Option(64, min=1),
+    width: int = typer.Option(151_936, min=50_257),
+    steps: int = typer.Option(80, min=2),
+    xgrammar_backend: str = typer.Option("auto", help="its Triton kernel on a GPU; cuda needs nvcc"),
+) -> None:
+    random.seed(0)
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    grammars = GrammarCache(tokenizer, vocab_size=width)
+    requests = [Request(grammars, tokenizer, DOCUMENTS[row % len(DOCUMENTS)]) for row in range(rows)]
+    matchers = [request.matcher for request in requests]
+    logits = torch.empty(rows, width, device="cuda" if torch.cuda.is_available() else "cpu")
+
+    ways = {"GrammarBatch": with_grammar_batch(matchers, logits)}
+    ways["GrammarBatch, max_threads=1"] = with_grammar_batch(matchers, logits, max_threads=1)
+    # A mask each, so that no way finds its rows already filled or uploaded by another.
+    ways["xgrammar, per request"] = Xgrammar(matchers, logits, xgrammar_backend).per_request
+    ways["xgrammar, batched, filled in a loop"] = Xgrammar(matchers, logits, xgrammar_backend).filled_in_a_loop
+    for n in THREADS:
+        ways[f"xgrammar, batched, max_threads={n}"] = Xgrammar(matchers, logits, xgrammar_backend).batched(n)
+    times = measure(ways, requests, logits, steps)
+
+    card = torch.cuda.get_device_name() if logits.is_cuda else "no GPU, so these are not the kernels' times"
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "xgrammar"))
+    print(f"{card}; {CPUS} CPUs; {versions}; {time.strftime('%Y-%m-%d')}")
+    print(f"{rows} requests, gpt2's tokens padded to {width} fp32 logits, {steps} steps, equal logits at each")
+    print(f"{'median [quartiles]':38}{'us a step':>26}{'against the first':>22}")
+    first = next(iter(times.values()))
+    for name, samples in times.items():
+        ratios = [sample / ours for sample, ours in zip(samples, first, strict=True)]
+        print(f"{name:38}{spread(samples, 0):>26}{spread(ratios, 2):>22}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
