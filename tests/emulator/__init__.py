@@ -19,10 +19,10 @@ _PACKAGE = Path(_backends.__file__).parent.parent
 _ERRORS = {1: "a barrier or warp-wide instruction that some threads never reach", 2: "a misaligned load or store"}
 
 
-def _build(source):
+def _build(source, *options):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-fno-gnu-unique", "-ffp-contract=off"]
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-fno-gnu-unique", "-ffp-contract=off", *options]
         command += [f"-I{_HERE}", f"-I{_PACKAGE}", "-xc++", "-", "-o", library]
         done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         assert not done.returncode, done.stderr
@@ -37,7 +37,7 @@ def _scheduler():
 @functools.cache
 def _library(source, name, macros):
     defines = "".join(f"#define {macro}\n" for macro in macros)
-    return _build(f"{defines}{source}\nEXPORT_KERNEL({name})")
+    return _build(f"{defines}{source}\nEXPORT_KERNEL({name})", "-fsanitize=alignment")
 
 
 def _launch(kernel, grid, block, *args, defines=None, dependent=False):

@@ -47,16 +47,13 @@ def auto(ids: Tensor, num_experts: int, block_size: int) -> sk.Alignment:
     return sk.align_blocks(ids, num_experts, block_size)
 
 
-align_blocks.impl(
-    triton_impl.align_blocks, name="triton", TILE=[64, 128], PROGRAMS=[32, 128], num_warps=[4, 8], PDL=[True, False]
-)
+align_blocks.impl(triton_impl.align_blocks, name="triton", TILE=[64, 128], PROGRAMS=[32, 128], num_warps=[4, 8])
 align_blocks.impl(
     cuda_impl.align_blocks,
     name="cuda",
     WARPS=[4, 8, 16, 32],
     BLOCKS=[8, 32, 64, 128],
     TWO_PASS=[False, True],
-    PDL=[True, False],
     where=lambda TWO_PASS, tokens, top_k: not TWO_PASS or tokens * top_k > 2**12,
 )
 

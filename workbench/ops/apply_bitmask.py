@@ -97,10 +97,10 @@ apply_bitmask.impl(
     cuda_impl.apply_bitmask,
     name="cuda",
     THREADS=[64, 128, 256, 512],
-    PACKS=[1, 2, 4, 8],
+    PACKS=[1, 2, 4],
     BLEND=[True, False],
     STREAM=[False, True],
-    PDL=[True, False],
+    where=lambda BLEND, STREAM: BLEND or not STREAM,
 )
 
 

@@ -59,14 +59,13 @@ def auto(hidden: Tensor, ids: Tensor, num_experts: int) -> sk.Permutation:
     return sk.permute(hidden, ids, num_experts)
 
 
-permute.impl(triton_impl.permute, name="triton", BLOCK=[1024, 2048], num_warps=[4, 8], PDL=[True, False])
+permute.impl(triton_impl.permute, name="triton", BLOCK=[1024, 2048], num_warps=[4, 8])
 permute.impl(
     cuda_impl.permute,
     name="cuda",
     THREADS=[64, 128, 256, 1024],
     STREAM=[False, True],
     TWO_PASS=[False, True],
-    PDL=[True, False],
     where=lambda TWO_PASS, tokens, top_k: (tokens * top_k > 2**13) == TWO_PASS,
 )
 

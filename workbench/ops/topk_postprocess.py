@@ -67,6 +67,5 @@ topk_postprocess.impl(
     THREADS=[128, 256, 512, 1024],
     BLOCKS=[1, 8],
     TALLY=[True, False],
-    PDL=[True, False],
     where=lambda TALLY, post: TALLY or counts_load(post),
 )

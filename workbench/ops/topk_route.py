@@ -93,7 +93,8 @@ topk_route = wb.op(
     inputs=inputs,
     writes=["post.load"],
     cases=wb.grid(model=["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"], tokens=_SIZES)
-    + wb.grid(post=["map+mask", "map+mask+count"], tokens=_SIZES),
+    + wb.grid(post="map+mask", tokens=_SIZES)
+    + wb.grid(post="map+mask+count", values="skewed", tokens=_SIZES),  # the hard case for counters
     checks=[
         {"tokens": 0},
         *wb.grid(tokens=5, model=["deepseek-v3", "qwen3"], values=["tied", "non-finite"]),

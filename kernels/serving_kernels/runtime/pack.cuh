@@ -18,10 +18,11 @@ template <class T, int COUNT> union Pack {
   // Never the read-only path (const __restrict__, __ldg): the compiler may hoist such a load above the wait for
   // the previous kernel. `once` makes the data leave the caches first.
   __device__ void load(const T* from, bool once = false) {
-    raw = once ? __ldcs(reinterpret_cast<const Raw*>(from)) : __ldca(reinterpret_cast<const Raw*>(from));
+    raw = once ? __ldcs(reinterpret_cast<const Raw*>(from)) : *reinterpret_cast<const Raw*>(from);
   }
 
   __device__ void store(T* to, bool once = false) const {
-    once ? __stcs(reinterpret_cast<Raw*>(to), raw) : __stwb(reinterpret_cast<Raw*>(to), raw);
+    if (once) __stcs(reinterpret_cast<Raw*>(to), raw);
+    else *reinterpret_cast<Raw*>(to) = raw;
   }
 };

@@ -20,8 +20,8 @@ template <class To, class From> To cast_bits(From from) {
   return to;
 }
 
-struct uint2 { unsigned words[2]; };
-struct uint4 { unsigned words[4]; };
+struct alignas(8) uint2 { unsigned words[2]; };
+struct alignas(16) uint4 { unsigned words[4]; };
 using __half = _Float16;
 struct __nv_bfloat16 {
   unsigned short bits;
@@ -49,14 +49,13 @@ inline float quick_reciprocal(float x) { return 1 / x; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (1ULL * high << 32 | low) >> by % 32; }
 
-template <class T> T* aligned(T* address) {
-  if (reinterpret_cast<unsigned long long>(address) % sizeof(T)) this_thread->report_misaligned();
-  return address;
+// The compiler's alignment check calls this.
+extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void*, void*) {
+  this_thread->report_misaligned();
 }
-template <class T> T __ldca(const T* from) { return *aligned(from); }
-template <class T> void __stwb(T* to, T value) { *aligned(to) = value; }
-#define __ldcs __ldca
-#define __stcs __stwb
+
+template <class T> T __ldcs(const T* from) { return *from; }
+template <class T> void __stcs(T* to, T value) { *to = value; }
 template <class T> void atomicAdd(T* to, T value) { *to += value; }
 
 inline void await_previous_kernel() {}

@@ -34,12 +34,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                    int* bests) {
   const long long index = blockIdx.x / BLOCKS_PER_ROW;
   const ELEMENT* row = logits + index * logits_stride;
+  const unsigned* words = bitmask + index * bitmask_stride;
   await_previous_kernel();
 
   unsigned allowed[PACKS];
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
-    const unsigned sector = allowed_in_sector(bitmask + index * bitmask_stride, pack_column(row, p) - place_in_sector());
+    const unsigned sector = allowed_in_sector(words, pack_column(row, p) - place_in_sector());
     allowed[p] = sector >> place_in_sector() & WHOLE_PACK;
   }
 

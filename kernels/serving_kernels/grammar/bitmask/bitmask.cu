@@ -8,51 +8,56 @@
 #include "grammar/bitmask/mask.cuh"
 #include "runtime/keys.cuh"
 
+__device__ inline void ban_elements(ELEMENT* pack, unsigned banned) {
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i)
+    if (banned >> i & 1) pack[i] = ELEMENT(from_key(LOWEST));
+}
+
+// For a block that lies wholly in the vocabulary.
+__device__ inline void ban_sectors(ELEMENT* row, const unsigned* words) {
+  unsigned sectors[PACKS], common = WHOLE_SECTOR;
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) common &= sectors[p] = sector_bits(words, pack_column(row, p) - place_in_sector());
+  if (!__ballot_sync(~0u, common != WHOLE_SECTOR)) return;
+  Logits packs[PACKS];
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p)
+    if (sectors[p] != 0 && sectors[p] != WHOLE_SECTOR) packs[p].load(row + pack_column(row, p));
+  __syncwarp();  // or the compiler moves the first stores up, and the later loads wait behind them
+  // Blind and blended packs leave in one instruction, so that a cache line is written once.
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) {
+    ban_elements(packs[p].values, ~sectors[p] >> place_in_sector());
+    if (sectors[p] != WHOLE_SECTOR) packs[p].store(row + pack_column(row, p), STREAM);
+  }
+}
+
+// For any block. It reads no logits, so it waits for memory only once.
+__device__ inline void ban_blind(ELEMENT* row, const unsigned* words) {
+  unsigned banned[PACKS];
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) {
+    const int first = pack_column(row, p) - place_in_sector();
+    banned[p] = (columns_below(COLUMNS, first) & ~allowed_in_sector(words, first)) >> place_in_sector() & WHOLE_PACK;
+  }
+  Logits all_banned;
+  ban_elements(all_banned.values, WHOLE_PACK);
+#pragma unroll
+  for (int p = 0; p < PACKS; ++p) {
+    if (banned[p] == WHOLE_PACK) all_banned.store(row + pack_column(row, p), STREAM);
+    else if (banned[p]) ban_elements(row + pack_column(row, p), banned[p]);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     apply_bitmask(ELEMENT* logits, const unsigned* bitmask, const INDEX* indices, long long logits_stride,
                   long long bitmask_stride, int rows) {
-  const ELEMENT minus_infinity = ELEMENT(from_key(LOWEST));
   await_previous_kernel();
   const long long index = INDEXED ? indices[blockIdx.x / BLOCKS_PER_ROW] : blockIdx.x / BLOCKS_PER_ROW;
-  if (index < 0 || index >= rows) return;
+  if (INDEXED && (index < 0 || index >= rows)) return;
   ELEMENT* row = logits + index * logits_stride;
-
-  unsigned allowed[PACKS];
-#pragma unroll
-  for (int p = 0; p < PACKS; ++p)
-    allowed[p] = allowed_in_sector(bitmask + index * bitmask_stride, pack_column(row, p) - place_in_sector());
-
-  // First all that needs no read, and the reads of the rest.
-  Logits packs[PACKS];
-  unsigned to_blend = 0;
-#pragma unroll
-  for (int p = 0; p < PACKS; ++p) {
-    if (allowed[p] == WHOLE_SECTOR) continue;
-    ELEMENT* place = row + pack_column(row, p);
-    const unsigned inside = columns_below(COLUMNS, pack_column(row, p) - place_in_sector()) >> place_in_sector();
-    const unsigned banned = inside & ~(allowed[p] >> place_in_sector()) & WHOLE_PACK;
-    if (banned == WHOLE_PACK) {
-      Logits blind;
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) blind.values[i] = minus_infinity;
-      blind.store(place, STREAM);
-    } else if (BLEND && (inside & WHOLE_PACK) == WHOLE_PACK) {
-      packs[p].load(place);
-      to_blend |= 1u << p;
-    } else {
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i)
-        if (banned >> i & 1) place[i] = minus_infinity;
-    }
-  }
-
-  if (!to_blend) return;
-#pragma unroll
-  for (int p = 0; p < PACKS; ++p) {
-    if (!(to_blend >> p & 1)) continue;
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i)
-      if (!(allowed[p] >> (place_in_sector() + i) & 1)) packs[p].values[i] = minus_infinity;
-    packs[p].store(row + pack_column(row, p), STREAM);
-  }
+  const unsigned* words = bitmask + index * bitmask_stride;
+  if (BLEND && block_column(row) >= 0 && block_column(row) + BLOCK_COLUMNS <= VOCAB) ban_sectors(row, words);
+  else ban_blind(row, words);
 }

@@ -28,7 +28,7 @@ def apply_bitmask(
     indices: torch.Tensor | None,
     *,
     THREADS: int = 256,
-    PACKS: int = 4,
+    PACKS: int = 2,
     BLEND: bool = True,
     STREAM: bool = False,
     PDL: bool = True,

@@ -21,16 +21,25 @@ __device__ inline unsigned columns_below(int end, int first) {
   return ALIGNED ? below_end : below_end & (~0u << max(-first, 0));
 }
 
-// The column of the thread's p-th pack. The first ones are negative in a row that starts inside a sector.
-__device__ inline int pack_column(const ELEMENT* row, int p) {
+// The block's first column. It is negative at the start of a row that starts inside a sector.
+__device__ inline int block_column(const ELEMENT* row) {
   const int lead = ALIGNED ? 0 : reinterpret_cast<unsigned long long>(row) / sizeof(ELEMENT) % SECTOR;
-  return blockIdx.x % BLOCKS_PER_ROW * BLOCK_COLUMNS + (p * THREADS + threadIdx.x) * WIDTH - lead;
+  return blockIdx.x % BLOCKS_PER_ROW * BLOCK_COLUMNS - lead;
+}
+
+__device__ inline int pack_column(const ELEMENT* row, int p) {
+  return block_column(row) + (p * THREADS + threadIdx.x) * WIDTH;
 }
 
 // Two neighbouring threads share a sector. This is where in it the thread's pack starts.
 __device__ inline int place_in_sector() { return threadIdx.x % 2 * WIDTH; }
 
-// A bit for each column of the sector at `first` that the mask allows.
+// A bit for each column that the mask allows, in a sector that starts at `first` and lies in the vocabulary.
+__device__ inline unsigned sector_bits(const unsigned* words, unsigned first) {
+  return __funnelshift_r(words[first / 32], ALIGNED ? 0 : words[(first + SECTOR - 1) / 32], first) & WHOLE_SECTOR;
+}
+
+// The same for any sector.
 __device__ inline unsigned allowed_in_sector(const unsigned* words, int first) {
   if (!VOCAB) return 0;
   // Clamped, not skipped, so that a thread's loads leave together.

@@ -41,12 +41,13 @@ def own_run(count, run):
 @triton.jit(do_not_specialize=["count", "run"])
 def _count_runs(ids, stride, count, run, table, SHAPE: tl.constexpr, PDL: tl.constexpr):
     first, end = own_run(count, run)
+    bins = tl.arange(0, SHAPE.bins)
     await_previous_kernel(PDL)
-    counts = tl.zeros([SHAPE.bins], tl.int32)
+    counts = tl.zeros_like(bins)
     for start in range(first, end, SHAPE.tile):
         experts, kept = _load_experts(ids, stride, start + tl.arange(0, SHAPE.tile), end, SHAPE)
         counts += tl.histogram(experts, SHAPE.bins, kept)
-    tl.store(table + tl.program_id(0) * SHAPE.bins + tl.arange(0, SHAPE.bins), counts)
+    tl.store(table + tl.program_id(0) * SHAPE.bins + bins, counts)
 
 
 def count_runs(
@@ -66,12 +67,13 @@ def count_runs(
 @triton.jit
 def add_up_table(table, SHAPE: tl.constexpr):
     """By expert: its start, its count, that count with padding, and the place of this program's first slot."""
-    RUNS: tl.constexpr = _TABLE_TILE // SHAPE.bins
-    totals = tl.zeros([RUNS, SHAPE.bins], tl.int32)
-    before = tl.zeros([RUNS, SHAPE.bins], tl.int32)
+    BINS: tl.constexpr = SHAPE.bins
+    RUNS: tl.constexpr = _TABLE_TILE // BINS
+    totals = tl.zeros([RUNS, BINS], tl.int32)
+    before = tl.zeros([RUNS, BINS], tl.int32)
     for start in range(0, tl.num_programs(0), RUNS):
         runs = start + tl.arange(0, RUNS)[:, None]
-        counts = tl.load(table + runs * SHAPE.bins + tl.arange(0, SHAPE.bins), runs < tl.num_programs(0), other=0)
+        counts = tl.load(table + runs * BINS + tl.arange(0, BINS), runs < tl.num_programs(0), other=0)
         totals += counts
         before += tl.where(runs < tl.program_id(0), counts, 0)
     total = tl.sum(totals, 0)

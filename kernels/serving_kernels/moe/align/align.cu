@@ -1,7 +1,7 @@
 // align_blocks: the sort of sort.cuh, and then the padding around it. Every element is written exactly once.
 #include "moe/align/sort.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     align(const ID* ids, long long stride, int count, int span_bits, const int* table, int* sorted, int* block_experts,
           int* padded_count, int blocks) {
   __shared__ Sorter sorter;

@@ -34,9 +34,9 @@ def launch_sort(
     (tokens, top_k), count = ids.shape, ids.numel()
     warps = min(warps, _MOST_COUNTERS // power_of_two(num_experts))
     span = max(32, power_of_two(-(-count // (warps * most_blocks))))
-    # Blocks that get no slots still take their share of the padding.
-    padding = min(num_experts, count) * (block_size - 1)
-    blocks = min(most_blocks, max(1, -(-count // (warps * span)), padding // (32 * warps)))
+    # A warp pads one expert at a time, so blocks that get no slots are still of use.
+    warps_wanted = max(-(-count // span), num_experts if block_size > 1 else 1)
+    blocks = min(most_blocks, -(-warps_wanted // warps))
     # By the rounded batch size, so that warming up at the powers of two compiles both forms.
     two_pass = two_pass or power_of_two(tokens) * top_k > _MOST_SLOTS_IN_ONE_PASS
     defines: Defines = {
@@ -64,7 +64,7 @@ def align_blocks(
     num_experts: int,
     block_size: int,
     *,
-    WARPS: int = 16,
+    WARPS: int = 8,
     BLOCKS: int = 64,
     TWO_PASS: bool = False,
     PDL: bool = True,

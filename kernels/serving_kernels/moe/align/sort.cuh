@@ -57,7 +57,7 @@ struct Slots {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     count_runs(const ID* ids, long long stride, int count, int span_bits, int* table) {
   __shared__ int bins[EXPERTS];
   const Slots slots{ids, stride, count, span_bits};
@@ -66,7 +66,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   await_previous_kernel();
   slots.add_up(slots.run_start(blockIdx.x), slots.run_start(blockIdx.x + 1), [&](int) { return bins; });
   __syncthreads();
-  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) table[blockIdx.x * EXPERTS + expert] = bins[expert];
+  for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS)
+    table[blockIdx.x * EXPERTS + expert] = bins[expert];
 }
 
 // Lives in shared memory, and all of the block's threads call each step.

@@ -35,12 +35,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int safe_slot = min(slot, top_k - 1);
     const ID id = MASKED ? ids[token * ids_stride + safe_slot] : 0;
     const long long row = GATHERED ? rows[token * rows_stride + safe_slot] : token;
-    const float weight = WEIGHTED ? float(weights[token * weights_stride + safe_slot]) : 1.0f;
     const long long offset = row * x_stride + (GATHERED ? 0 : slot * slot_stride);
     unsigned waiting = __ballot_sync(~0u, slot < top_k && id >= 0 && row >= 0 && row < x_rows);
 
     while (waiting) {
       Elements packs[SLOTS][PACKS];
+      WEIGHT factors[SLOTS];
       int sources[SLOTS];
 #pragma unroll
       for (int s = 0; s < SLOTS; ++s, waiting &= waiting - 1) {
@@ -49,17 +49,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
         for (int p = 0; p < PACKS; ++p)
           if (sources[s] >= 0 && column(p) < hidden) packs[s][p].load(from + column(p), STREAM);
+        if (WEIGHTED && sources[s] >= 0) factors[s] = weights[token * weights_stride + slot - lane + sources[s]];
       }
 #pragma unroll
       for (int s = 0; s < SLOTS; ++s) {
         if (sources[s] < 0) break;
-        const float factor = WEIGHTED ? __shfl_sync(~0u, weight, sources[s]) : 1.0f;
 #pragma unroll
         for (int p = 0; p < PACKS; ++p)
 #pragma unroll
           for (int i = 0; i < WIDTH; ++i) {
             const float value = float(packs[s][p].values[i]);
-            totals[p][i] += WEIGHTED ? __fmul_rn(value, factor) : value;
+            totals[p][i] += WEIGHTED ? __fmul_rn(value, float(factors[s])) : value;
           }
       }
     }

@@ -11,7 +11,7 @@ __all__ = ["permute", "untuned"]
 _FIND_ROWS = shipped_kernel("moe/permute/permute.cu", "find_rows")
 _COPY_ROWS = shipped_kernel("moe/permute/copy.cu", "copy_rows")
 
-_SORT_WARPS, _SORT_BLOCKS = 16, 64
+_SORT_WARPS, _SORT_BLOCKS = 8, 64
 
 
 def permute(

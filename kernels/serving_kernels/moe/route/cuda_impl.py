@@ -18,8 +18,8 @@ _MOST_WARPS_WITH_ODD_GROUPS = 4
 
 
 def untuned(case: dict[str, Any]) -> dict[str, Any]:
-    # Each block adds to every load counter, so counting wants few, large blocks.
-    return {"WARPS": 16, "BLOCKS": 2} if case["counted"] and case["tokens"] > 512 else {}
+    # Few, large blocks start sooner, and each block adds to every load counter.
+    return {"WARPS": 16, "BLOCKS": 2} if case["tokens"] > 2048 else {}
 
 
 def _group_lanes(group_size: int, per_lane: int) -> int:
