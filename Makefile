@@ -31,7 +31,7 @@ tables: $(INSTALLED)
 	$(BIN)/python scripts/ship_tables.py
 
 results: $(INSTALLED)
-	$(BIN)/workbench bench --json workbench/recorded/bench.json
+	$(BIN)/python scripts/record_results.py
 	$(BIN)/python scripts/write_figures.py
 
 notebooks: $(INSTALLED)

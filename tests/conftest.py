@@ -18,6 +18,11 @@ def pytest_runtest_setup(item):
         pytest.skip("covers a machine without a GPU, and this one has one")
 
 
+def pytest_runtest_teardown(item):
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # some tests take gigabytes, and workers share the GPU
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_folders(tmp_path_factory):
     """Neither read nor change the developer's caches and tables."""

@@ -69,7 +69,7 @@ def test_bad_targets_are_explained():
         wb.check(first["tiled"], second["tiled"])
     with pytest.raises(ValueError, match="config has BLOK"):
         wb.check(first["tiled"], config={"BLOK": 1})
-    with pytest.raises(KeyError, match="there are: apply_bitmask"):
+    with pytest.raises(KeyError, match="there are: align_blocks, apply_bitmask"):
         wb.ops["softmax"]
 
 
@@ -169,3 +169,8 @@ def test_a_helper_that_a_launcher_imports_is_hashed_and_must_match_its_file(help
     importlib.reload(helpers)
     assert source_of(scaled) != before
     assert wb.check(scaled, isolate=True).passed
+
+
+def test_show_source_takes_a_file(tmp_path):
+    (tmp_path / "helper.cuh").write_text("constexpr int N = 1;\n")
+    assert wb.show_source(tmp_path / "helper.cuh").data == "````cpp\nconstexpr int N = 1;\n````"

@@ -1,6 +1,7 @@
 """Show a kernel from its real file."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 from serving_kernels.runtime import CudaKernel
@@ -9,11 +10,13 @@ from .._op import Impl
 
 
 def show_source(kernel: Any) -> Any:
-    """A Triton kernel, a `CudaKernel`, a function or an implementation, highlighted in a notebook."""
+    """A Triton kernel, a `CudaKernel`, a function, an implementation or a `Path`, highlighted in a notebook."""
     from IPython.display import Markdown
 
     if isinstance(kernel, CudaKernel):
         language, text = "cpp", kernel.source
+    elif isinstance(kernel, Path):
+        language, text = "python" if kernel.suffix == ".py" else "cpp", kernel.read_text(encoding="utf-8")
     else:
         function = kernel.function if isinstance(kernel, Impl) else getattr(kernel, "fn", kernel)
         language, text = "python", inspect.getsource(function)

@@ -38,6 +38,15 @@ def test_a_kernel_and_its_helper_from_a_cell(isolate):
     assert caught.value.plot().data[0].z == ([1.0] * 64,)
 
 
+def test_a_peer_is_checked_through_its_adapter():
+    op = doubling()
+    backwards = op.peer(lambda x: (2 * x).flip(0), name="backwards", adapter=lambda peer, x: peer(x=x).flip(0))
+    assert wb.check(backwards).passed == 1
+    assert backwards(torch.arange(2.0)).tolist() == [2, 0]  # what is timed is the peer alone
+    with pytest.raises(wb.Mismatch):
+        wb.check(op.peer(lambda x: 3 * x, name="wrong", adapter=backwards.adapter))
+
+
 def test_a_returned_buffer_is_poisoned_too():
     op = doubling()
     op.impl(lambda x: torch.empty_like(x), name="lazy")

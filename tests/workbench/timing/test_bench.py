@@ -12,7 +12,7 @@ from workbench._machine import Machine
 from workbench.timing._bench import timed_source
 from workbench.timing._floors import Floors
 from workbench.timing._result import Entrant, Timing
-from workbench.timing._rig import interleaved
+from workbench.timing._rig import Rig, interleaved
 from workbench.timing._statistics import paired_ratio
 
 MACHINE = Machine("Test card", "sm_90", {"torch": "1"}, "2000-01-01")
@@ -139,6 +139,16 @@ def test_a_real_run_with_slow_wrong_missing_and_crashing_peers():
     assert "should be" in rows.fault["wrong"]
     assert [reason.split()[0] for reason in bench.left_out] == ["absent:", "crashes"]
     assert bench.machine.card == torch.cuda.get_device_name()
+
+
+@pytest.mark.gpu
+def test_graphs_share_the_memory_of_large_results():
+    rig = Rig(lambda _: {"x": torch.ones(2**26, device="cuda")}, "cold", returned_bytes=2**28)
+    samplers = [rig.sampler(lambda x: x + 1)]
+    reserved = torch.cuda.memory_reserved()
+    samplers += [rig.sampler(lambda x: x + 2, captures=3) for _ in range(2)]
+    assert torch.cuda.memory_reserved() - reserved < 2**28
+    assert all(sample() > 0 for sample in samplers)
 
 
 @pytest.mark.gpu

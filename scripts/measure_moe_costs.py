@@ -1,0 +1,53 @@
+"""Ratios between two cases of one op, which `wb.bench` does not pair, and permute beside a plain copy. Needs a GPU."""
+
+import statistics
+from typing import Any
+
+import torch
+
+import workbench as wb
+from workbench._cases import completed
+from workbench._machine import this_machine
+from workbench.timing._bench import Timer, bytes_moved
+from workbench.timing._rig import Rig, Sampler, interleaved
+from workbench.timing._statistics import paired_ratio
+
+SIZES = [1, 64, 512, 4096, 16384]
+ROUNDS, CAPTURES = 21, 3
+
+
+def sampler(op: wb.Op, **given: Any) -> Sampler:
+    timer, case = Timer([op["auto"]]), completed(op.inputs, given)
+    assert timer.examine("auto", case, {}, thorough=False).status == "passed"
+    return timer.rig(case, op.cache).sampler(op["auto"].function, CAPTURES)
+
+
+def print_ratios(title: str, fixed: dict[str, Any], change: dict[str, Any]) -> None:
+    route, ratios = wb.ops["topk_route"], []
+    for tokens in SIZES:
+        samplers = [sampler(route, tokens=tokens, **case) for case in (fixed | change, fixed)]
+        ratios.append(f"{paired_ratio(*interleaved(samplers, ROUNDS)).value:.2f}")
+    print(f"| {title} | {' | '.join(ratios)} |")
+
+
+def print_share_of_a_copy(tokens: int) -> None:
+    """The copy reads and writes as many bytes in all as permute does. The faster of two ways counts."""
+    permute = wb.ops["permute"]
+    with torch.device("cuda"):
+        nbytes = bytes_moved(permute, permute.inputs(tokens))
+    rig = Rig(lambda _: {name: torch.rand(nbytes // 8, device="cuda") for name in ("source", "out")}, "cold")
+    copies = [lambda source, out: out.copy_(source), lambda source, out: torch.neg(source, out=out)]
+    samples = interleaved([sampler(permute, tokens=tokens), *map(rig.sampler, copies)], ROUNDS)
+    ours, *theirs = (nbytes / statistics.median(us) / 1000 for us in samples)
+    print(f"permute at {tokens} tokens: {ours:,.0f} GB/s, {ours / max(theirs):.0%} of a copy's {max(theirs):,.0f}")
+
+
+if __name__ == "__main__":
+    print(this_machine())
+    print(f"| tokens | {' | '.join(map(str, SIZES))} |")
+    for values in ("normal", "skewed"):
+        print_ratios(f"counting load, {values}", {"post": "map+mask", "values": values}, {"post": "map+mask+count"})
+    for model in ("deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"):
+        print_ratios(f"bf16 logits, {model}", {"model": model}, {"dtype": torch.bfloat16})
+    for tokens in (1024, 4096, 16384):
+        print_share_of_a_copy(tokens)
