@@ -11,7 +11,6 @@ static const Thread* this_thread;
 struct Axis { unsigned x; };
 #define threadIdx Axis{this_thread->index}
 #define blockIdx Axis{this_thread->block}
-#define blockDim Axis{this_thread->block_size}
 #define gridDim Axis{this_thread->grid_size}
 
 template <class To, class From> To cast_bits(From from) {

@@ -14,7 +14,7 @@ _KERNEL = shipped_kernel("moe/postprocess/postprocess.cu", "postprocess")
 _MOST_TALLIED = 2048
 
 
-def post_arguments(post: PostProcess, out: Routing, tally: bool) -> tuple[tuple[Any, ...], Defines]:
+def post_arguments(post: PostProcess, out: Routing, threads: int, tally: bool) -> tuple[tuple[Any, ...], Defines]:
     """The values of POST_PARAMETERS, and the macros of finish.cuh."""
     steps = steps_of(post, out.logical_ids.shape[1])
     defines: Defines = {
@@ -32,6 +32,7 @@ def post_arguments(post: PostProcess, out: Routing, tally: bool) -> tuple[tuple[
         "LOAD_TYPE": element_type(post.load),
         "LIVE_TYPE": element_type(post.live_tokens),
         "TALLY": tally and 0 < steps.counted_experts <= _MOST_TALLIED,
+        "THREADS": threads,
     }
     return (*out, post.to_physical, post.replica_counts, post.load, post.live_tokens, post.shared_weight), defines
 
@@ -50,11 +51,11 @@ def topk_postprocess(
     tokens, top_k = ids.shape
     out = empty_routing(ids, top_k, post)
     if tokens:
-        arguments, defines = post_arguments(post, out, TALLY)
         threads = max(THREADS, 32)
+        arguments, defines = post_arguments(post, out, threads, TALLY)
         _KERNEL.launch(
             min(-(-tokens // (threads // top_k)), BLOCKS * multiprocessors(ids.device)), threads,
             weights, ids, weights.stride(0), ids.stride(0), tokens, *arguments,
-            defines=defines | {"WEIGHT": weights.dtype, "ID": ids.dtype, "THREADS": threads}, dependent=PDL,
+            defines=defines | {"WEIGHT": weights.dtype, "ID": ids.dtype}, dependent=PDL,
         )  # fmt: skip
     return out

@@ -6,6 +6,7 @@
 //   MAP_TYPE, REPLICAS_TYPE, LOAD_TYPE, LIVE_TYPE
 //                 int or long long
 //   TALLY         1 to count in shared memory first, and add to `load` once a block
+//   THREADS       threads a block
 #pragma once
 #include "runtime/intrinsics.cuh"
 
@@ -40,7 +41,7 @@ struct Finisher {
   // Every thread of the block calls `begin` and `end`. This is also where the kernel waits for its inputs.
   __device__ void begin() {
     if (TALLY) {
-      for (int expert = threadIdx.x; expert < COUNTED_EXPERTS; expert += blockDim.x) tally()[expert] = 0;
+      for (int expert = threadIdx.x; expert < COUNTED_EXPERTS; expert += THREADS) tally()[expert] = 0;
       __syncthreads();
     }
     await_previous_kernel();
@@ -50,8 +51,11 @@ struct Finisher {
   __device__ void end() const {
     if (!TALLY) return;
     __syncthreads();
-    for (int expert = threadIdx.x; expert < COUNTED_EXPERTS; expert += blockDim.x)
-      if (const int count = tally()[expert]) add_to(load + expert, count);
+#pragma unroll
+    for (int first = 0; first < COUNTED_EXPERTS; first += THREADS) {
+      const int expert = first + threadIdx.x, count = expert < COUNTED_EXPERTS ? tally()[expert] : 0;
+      if (count) add_to(load + expert, count);
+    }
   }
 
   __device__ int physical_id(unsigned row, int id) const {

@@ -2,7 +2,6 @@
 //
 // Macros, besides those of finish.cuh:
 //   WEIGHT, ID   the inputs' types
-//   THREADS      threads a block
 #include "moe/postprocess/finish.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -46,7 +46,7 @@ def topk_route(
     per_lane = -(-experts // 32)
     group_lanes = _group_lanes(experts // rule.groups, per_lane)
     warps = min(WARPS, _MOST_WARPS_WITH_ODD_GROUPS) if rule.groups > 1 and not group_lanes else WARPS
-    arguments, defines = post_arguments(post, out, TALLY)
+    arguments, defines = post_arguments(post, out, 32 * warps, TALLY)
     defines |= {
         "LOGIT": logits.dtype,
         "BIAS": logits.dtype if bias is None else bias.dtype,
@@ -60,7 +60,6 @@ def topk_route(
         "BIASED": bias is not None,
         "CAPPED": rule.softcap > 0,
         "RENORMALIZE": rule.renormalize,
-        "WARPS": warps,
     }
     _KERNEL.launch(
         min(-(-tokens // warps), BLOCKS * multiprocessors(logits.device)), 32 * warps,

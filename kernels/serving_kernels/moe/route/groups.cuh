@@ -1,11 +1,11 @@
 // Drop all but the best groups of experts, by giving their members the key of -inf.
 //
-// Macros: EXPERTS, GROUPS, TOP_GROUPS, BIASED and WARPS, and GROUP_LANES: the lanes that hold a group, if that is a
+// Macros: EXPERTS, GROUPS, TOP_GROUPS, BIASED and THREADS, and GROUP_LANES: the lanes that hold a group, if that is a
 // whole power of two, and otherwise 0.
 #pragma once
 #include "runtime/keys.cuh"
 
-constexpr int GROUP_SIZE = EXPERTS / GROUPS;
+constexpr int WARPS = THREADS / 32, GROUP_SIZE = EXPERTS / GROUPS;
 
 struct TopTwo {
   int best, second;

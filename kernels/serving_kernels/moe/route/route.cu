@@ -67,7 +67,7 @@ __device__ Choice choose(const LOGIT* row, const float (&biases)[PER_LANE], Scor
   return {id, RANK_LOGITS ? __int_as_float(flip_negatives(pick.key) & ~ID_BITS) : nan_to_lowest(float(row[id]))};
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+extern "C" __global__ void __launch_bounds__(THREADS)
     route(const LOGIT* logits, const BIAS* bias, long long stride, int tokens, float scale, float softcap,
           POST_PARAMETERS) {
   const int lane = threadIdx.x % 32;
