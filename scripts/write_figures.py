@@ -9,14 +9,19 @@ import workbench as wb
 from workbench.views._page import microseconds, split_parameters
 
 ROOT = Path(__file__).resolve().parent.parent
-RECORDING = ROOT / "workbench" / "recorded" / "bench.json"
+RECORDED = ROOT / "workbench" / "recorded"
 
 # The README's rows: a title, an op, and which of its cases.
 HEADLINES = [
     ("`topk_route`, four models", "topk_route", "post == 'none'"),
     ("`topk_route` with map and mask, DeepSeek-V3", "topk_route", "post == 'map+mask'"),
+    ("`align_blocks`", "align_blocks", "us > 0"),
+    ("`permute`", "permute", "us > 0"),
     ("`sum_reduce`", "sum_reduce", "us > 0"),
+    ("`sum_reduce` with weights, 7 slots in 8 absent", "fused_reduce", "absent > 0"),
+    ("`sum_reduce` with weights, from permuted rows", "fused_reduce", "permuted"),
     ("`apply_bitmask`", "apply_bitmask", "us > 0"),
+    ("`masked_argmax`", "masked_argmax", "us > 0"),
 ]
 
 
@@ -41,7 +46,7 @@ def headline(benches: dict[str, wb.Bench]) -> str:
     return f"{_table(rows)}\n\nMeasured on {benches[op].machine}."
 
 
-def cells(bench: wb.Bench) -> str:
+def cells(bench: wb.Bench, remark: str = "") -> str:
     varying, fixed = split_parameters(timing.case for timing in bench.timings)
     other = "warm" if bench.cache == "cold" else "cold"
     rows = []
@@ -60,10 +65,10 @@ def cells(bench: wb.Bench) -> str:
         *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
         *(f"Left out: {reason}." for reason in bench.left_out),
     ]
-    return "\n\n".join([f"### `{bench.op}`, {bench.cache}", f"With {fixed}.", _table(rows), *notes])
+    return "\n\n".join([f"### `{bench.op}`, {bench.cache}{remark}", f"With {fixed}.", _table(rows), *notes])
 
 
-def details(benches: dict[str, wb.Bench]) -> str:
+def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
     first = next(iter(benches.values()))
     peers = {f"{e.name} {e.source}" for bench in benches.values() for e in bench.entrants if e.is_peer and e.source}
     floors = first.floors
@@ -73,13 +78,17 @@ def details(benches: dict[str, wb.Bench]) -> str:
         f"{floors.launch_us:.2f} us. Memory read at {floors.read_gbps:,.0f} GB/s and wrote at "
         f"{floors.write_gbps:,.0f}, and L2 read at {floors.cached_gbps:,.0f}."
     )
-    return "\n\n".join([summary, *map(cells, benches.values())])
+    others = [cells(bench, ", on data that it is not tuned for") for bench in on_other_data]
+    return "\n\n".join([summary, *map(cells, benches.values()), *others])
 
 
 def pages() -> dict[Path, str]:
     """What each page should hold."""
-    benches = {bench.op: bench for bench in wb.load(RECORDING)}
-    figures = {ROOT / "README.md": headline(benches), ROOT / "docs" / "performance.md": details(benches)}
+    benches = {bench.op: bench for bench in wb.load(RECORDED / "bench.json")}
+    figures = {
+        ROOT / "README.md": headline(benches),
+        ROOT / "docs" / "performance.md": details(benches, wb.load(RECORDED / "other_data.json")),
+    }
     marked = re.compile(r"(?s)(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)")
     return {path: marked.sub(text.replace("\\", r"\\") + "\n", path.read_text()) for path, text in figures.items()}
 

@@ -8,6 +8,7 @@ import xgrammar
 
 from .. import _arguments as check
 from ._mask import CpuMask, GpuMask
+from ._vocabulary import check_size
 from .bitmask import apply_bitmask
 
 # xgrammar starts its threads anew at each step, and one costs about as much as filling this many easy rows.
@@ -147,14 +148,15 @@ class GrammarBatch:
                 filler.batch_fill_next_token_bitmask([self._matchers[row] for row in rows], buffer.bitmask, rows)
 
     def _check_vocabulary(self, matcher: xgrammar.GrammarMatcher) -> None:
-        """A matcher does not tell its vocabulary. Try it now, or it would fail the whole batch's next step."""
+        """Try the matcher now, or it would fail the whole batch's next step."""
+        check_size("matcher", matcher, self._vocab_size)
         if matcher.is_terminated():
             matcher = matcher.fork()
             matcher.reset()
         try:
             matcher.fill_next_token_bitmask(self._scratch)
         except RuntimeError as error:
-            raise ValueError(f"matcher was not made for the batch's vocab_size of {self._vocab_size}") from error
+            raise ValueError(f"matcher was not made for the vocab_size of {self._vocab_size}") from error
 
 
 def _device(device: torch.device | str) -> torch.device:

@@ -10,6 +10,7 @@ import xgrammar
 
 from .. import _arguments as check
 from ._source import Source
+from ._vocabulary import new_matcher
 
 
 class CacheStats(NamedTuple):
@@ -62,7 +63,7 @@ class GrammarCache:
         `max_whitespace_cnt` and `any_order` for a schema, and `root_rule_name` for EBNF.
         """
         source = Source.from_arguments({"json_schema": json_schema, "regex": regex, "ebnf": ebnf}, options)
-        return xgrammar.GrammarMatcher(self._grammar(source))
+        return new_matcher(self._grammar(source), self.vocab_size)
 
     def stats(self) -> CacheStats:
         """`hits`, `misses`, `entries` and `bytes`. Waiting for another thread's compile counts as a hit."""

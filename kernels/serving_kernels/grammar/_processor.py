@@ -9,6 +9,7 @@ import xgrammar
 
 from .. import _arguments as check
 from ._batch import GrammarBatch
+from ._vocabulary import check_size
 
 _UNSUPPORTED = "beam search and assisted decoding are not supported"
 
@@ -29,14 +30,17 @@ class GrammarLogitsProcessor(transformers.LogitsProcessor):
             raise TypeError(f"matchers is {type(matchers).__name__} but must be a list, with an entry for each row")
         if not matchers:
             raise ValueError("matchers is empty but needs an entry for each row")
+        self._vocab_size = check.integer("vocab_size", vocab_size, 1)
         for row, matcher in enumerate(matchers):
-            if matcher is not None and not isinstance(matcher, xgrammar.GrammarMatcher):
+            if matcher is None:
+                continue
+            if not isinstance(matcher, xgrammar.GrammarMatcher):
                 raise TypeError(f"matchers[{row}] is {type(matcher).__name__} but must be a matcher or None")
-            if matcher is not None and not matcher.stop_token_ids:
+            if not matcher.stop_token_ids:
                 raise ValueError(f"matchers[{row}] has no stop token, so its row could never end")
+            check_size(f"matchers[{row}]", matcher, self._vocab_size)
         self._rows = len(matchers)
         self._matchers = {row: matcher.fork() for row, matcher in enumerate(matchers) if matcher is not None}
-        self._vocab_size = check.integer("vocab_size", vocab_size, 1)
         self._pad_token_id = None if pad_token_id is None else check.integer("pad_token_id", pad_token_id, 0)
         self._batch: GrammarBatch | None = None  # made once the device is known
         self._seen: torch.Tensor | None = None

@@ -7,7 +7,7 @@ import torch
 import xgrammar
 
 import serving_kernels as sk
-from serving_kernels.grammar import GrammarBatch, GrammarCache, _batch
+from serving_kernels.grammar import GrammarBatch, GrammarCache, GrammarLogitsProcessor, _batch
 from tests.support import FLOATS
 
 A, B, C, EOS = EVERYTHING = [0, 1, 2, 3]
@@ -333,3 +333,15 @@ def test_a_graph_replays_the_mask_of_the_latest_fill():
     batch.accept(0, A)
     batch.join(1, batch.leave(0))
     assert replayed() == [EVERYTHING, [B]]
+
+
+def test_a_vocab_size_that_is_wrong_by_less_than_a_word_is_refused():
+    ours = cache_over("abc").matcher(regex="a")
+    with pytest.raises(ValueError, match="vocab_size of 5, but for 4"):
+        GrammarBatch(1, 5).join(0, ours)
+    with pytest.raises(ValueError, match=r"matchers\[1\] was not made for the vocab_size of 5"):
+        GrammarLogitsProcessor([None, ours], 5)
+    with pytest.raises(ValueError, match="vocab_size of 3: it stops at token 3"):
+        GrammarBatch(1, 3).join(0, ours.fork())  # which the cache does not know
+    with pytest.raises(ValueError, match="vocab_size of 40"):
+        GrammarBatch(1, 40).join(0, ours.fork())

@@ -185,3 +185,11 @@ def test_bad_arguments_are_named(change, error, message):
 def test_sqrt_softplus_keeps_tiny_scores(backend, device):
     weights = route([[-80, -81, -200]], 2, device, scoring="sqrtsoftplus", renormalize=False, backend=backend).weights
     assert weights.tolist()[0] == pytest.approx([math.exp(-40), math.exp(-40.5)], rel=1e-4, abs=0)
+
+
+@backends
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_a_capped_peak_cancels_itself_exactly(backend, device, renormalize):
+    logits = [[1e9 * peak, 0] for peak in range(1, 7)]
+    routing = route(logits, 2, device, softcap=1e10, renormalize=renormalize, backend=backend)
+    assert routing.weights.tolist() == [[1, 0]] * 6

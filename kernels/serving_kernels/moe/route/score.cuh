@@ -26,7 +26,8 @@ struct Scorer {
   float softcap;
   float peak = 0.0f, share = 1.0f;  // for softmax: the row's largest capped logit, and 1 over its total
 
-  __device__ float capped(float logit) const { return CAPPED ? softcap * tanhf(logit / softcap) : logit; }
+  // The product is rounded on its own: fused into the next subtraction, the peak less itself would not be 0.
+  __device__ float capped(float logit) const { return CAPPED ? __fmul_rn(softcap, tanhf(logit / softcap)) : logit; }
 
   // The whole warp calls this, each lane with its logits, of which the first `real` are experts'.
   template <int N> __device__ void total_row(const float (&logits)[N], int real) {

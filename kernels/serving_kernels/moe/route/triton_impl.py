@@ -100,11 +100,13 @@ def topk_route(
     out = empty_routing(logits, rule.top_k, post)
     group_size = experts // rule.groups
     span = power_of_two(group_size)
+    # With a cap's product fused into the next subtraction, the peak less itself would not be 0.
+    options = launch_options(PDL, logits.device) | {"enable_fp_fusion": not rule.softcap}
     if tokens:
         # The scale is passed at run time, so that it is not one more reason to compile.
         _route[(-(-tokens // ROWS),)](
             logits, bias, logits.stride(0), tokens, rule.scale, *kernel_arguments(post, out),
             rule._replace(scale=1.0), group_size, span, span * power_of_two(rule.groups), ROWS,
-            num_warps=num_warps, **launch_options(PDL, logits.device),
+            num_warps=num_warps, **options,
         )  # fmt: skip
     return out
