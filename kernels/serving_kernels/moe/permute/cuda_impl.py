@@ -2,6 +2,7 @@
 
 import torch
 
+from ...runtime._backends import power_of_two
 from ...runtime._cuda_launchers import Defines, pack_width, shipped_kernel
 from ..align.cuda_impl import launch_sort, untuned
 from ._types import Permutation, empty_permutation
@@ -28,16 +29,17 @@ def permute(
     launch_sort(_FIND_ROWS, ids, num_experts, 1, (out.offsets, out.rows), _SORT_WARPS, _SORT_BLOCKS, TWO_PASS, PDL)
     if out.hidden.numel():
         (tokens, columns), width = hidden.shape, pack_width(hidden, out.hidden)
-        blocks_per_token = -(-columns // (THREADS * width))
+        threads = min(THREADS, max(32, power_of_two(columns // width)))  # idle ones would keep other blocks out
+        blocks_per_token = -(-columns // (threads * width))
         defines: Defines = {
             "ELEMENT": hidden.dtype,
             "WIDTH": width,
             "TOP_K": ids.shape[1],
-            "THREADS": THREADS,
+            "THREADS": threads,
             "STREAM": STREAM,
         }
         _COPY_ROWS.launch(
-            tokens * blocks_per_token, THREADS,
+            tokens * blocks_per_token, threads,
             hidden, hidden.stride(0), out.rows, out.hidden, columns, blocks_per_token,
             defines=defines, dependent=PDL,
         )  # fmt: skip
