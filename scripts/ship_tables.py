@@ -2,10 +2,24 @@
 
 import sys
 
+import torch
+
 import workbench as wb
 from serving_kernels.runtime._tables import shipped
 
+
+def ship(sweep: wb.Sweep) -> None:
+    print(sweep, sweep.export(shipped[sweep.op] / f"{sweep.machine.arch}.json"), sep="\n", flush=True)
+
+
+def ship_16_bit_routers() -> None:
+    """They need fewer registers than the op's fp32 cases, which changes the best shape of the grid."""
+    models = ["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"]
+    ship(wb.sweep(wb.ops["topk_route"]["cuda"], model=models, post="none", dtype=torch.bfloat16))
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or wb.ops:
-        sweep = wb.sweep(wb.ops[name])
-        print(sweep, sweep.export(shipped[name] / f"{sweep.machine.arch}.json"), sep="\n", flush=True)
+        ship(wb.sweep(wb.ops[name]))
+        if name == "topk_route":
+            ship_16_bit_routers()

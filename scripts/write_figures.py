@@ -63,14 +63,17 @@ def cells(bench: wb.Bench, remark: str = "") -> str:
     notes = [
         f"Median host time of an eager call: {', '.join(f'{name} {us:.0f} us' for name, us in hosts.items())}.",
         *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
-        *(f"Left out: {reason}." for reason in bench.left_out),
+        *dict.fromkeys(
+            re.sub(r" at [^:]*:", " is left out where a cell is empty:", why) + "." for why in bench.left_out
+        ),
     ]
     return "\n\n".join([f"### `{bench.op}`, {bench.cache}{remark}", f"With {fixed}.", _table(rows), *notes])
 
 
 def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
     first = next(iter(benches.values()))
-    peers = {f"{e.name} {e.source}" for bench in benches.values() for e in bench.entrants if e.is_peer and e.source}
+    entrants = [entrant for bench in benches.values() for entrant in bench.entrants]
+    peers = {f"{e.name.removesuffix(' + argmax')} {e.source}" for e in entrants if e.is_peer and e.source}
     floors = first.floors
     assert floors is not None
     summary = (

@@ -33,6 +33,16 @@ __device__ inline void ban_sectors(ELEMENT* row, const unsigned* words) {
   }
 }
 
+// The same for a warp's packs together. Neighbouring lanes take neighbouring logits, so that a store touches a few
+// sectors where it would touch sixteen.
+__device__ inline void ban_across_warp(ELEMENT* pack, unsigned banned) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i)
+    if (__shfl_sync(~0u, banned, (32 * i + lane) / WIDTH) >> lane % WIDTH & 1)
+      pack[32 * i + lane - lane * WIDTH] = ELEMENT(from_key(LOWEST));
+}
+
 // For any block. It reads no logits, so it waits for memory only once.
 __device__ inline void ban_blind(ELEMENT* row, const unsigned* words) {
   unsigned banned[PACKS];
@@ -45,7 +55,9 @@ __device__ inline void ban_blind(ELEMENT* row, const unsigned* words) {
   ban_elements(all_banned.values, WHOLE_PACK);
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
-    if (banned[p] == WHOLE_PACK) all_banned.store(row + pack_column(row, p), STREAM);
+    const int mixed_packs = __popc(__ballot_sync(~0u, banned[p] != 0 && banned[p] != WHOLE_PACK));
+    if (mixed_packs > 8) ban_across_warp(row + pack_column(row, p), banned[p]);
+    else if (banned[p] == WHOLE_PACK) all_banned.store(row + pack_column(row, p), STREAM);
     else if (banned[p]) ban_elements(row + pack_column(row, p), banned[p]);
   }
 }
