@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
 import workbench as wb
+from serving_kernels.runtime import tuned_choice
 from serving_kernels.runtime._table_format import read_table
 from workbench.tuning._store import Store
 
@@ -27,3 +30,24 @@ def test_a_benchmark():
 def test_a_sweep():
     (sweep,) = wb.load(VERSION_1 / "sweep.json")
     assert (len(sweep.rejected), [trial.us for trial in sweep.best]) == (6, [1.435, 2.068])
+
+
+@pytest.mark.parametrize(
+    ("op", "case"),
+    [
+        ("topk_route", {"experts": 256, "groups": 8, "top_k": 8, "itemsize": 4, "mapped": True, "tokens": 16384}),
+        ("topk_postprocess", {"top_k": 8, "tokens": 16384}),
+    ],
+)
+def test_a_look_up_that_does_not_know_of_counting_is_not_counted(op, case):
+    plain, counted = (tuned_choice(op, "sm_90", {"counted": value} | case) for value in (False, True))
+    assert tuned_choice(op, "sm_90", case) == plain != counted
+
+
+def test_an_export_replaces_an_entry_that_does_not_know_of_counting(tmp_path, cache):
+    options = {"tokens": 1, "post": "map+mask", "timer": lambda run, config: 1.0, "thorough": False}
+    sweep = wb.sweep(wb.ops["topk_postprocess"]["triton"], ROWS=16, num_warps=4, PDL=True, **options)
+    table = sweep.export(tmp_path / "table.json")
+    table.write_text(table.read_text().replace('"counted": false, ', "", 1))
+    assert "counted" not in table.read_text()
+    assert sweep.export(table).read_text().count('"backend"') == 1

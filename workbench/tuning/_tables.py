@@ -9,6 +9,7 @@ from typing import Any
 from serving_kernels import runtime
 from serving_kernels.runtime._files import write_atomically
 from serving_kernels.runtime._table_format import FORMAT, VERSION, read_table
+from serving_kernels.runtime._tables import whole_case
 
 from .._cases import label
 from .._fingerprint import fingerprint
@@ -38,7 +39,7 @@ def export(sweep: Sweep, path: str | os.PathLike[str] | None) -> Path:
         for trial in sweep.trials
         if trial.in_table
     ]  # fmt: skip
-    entries = list({_place(entry): entry for entry in [*old["entries"], *new]}.values())
+    entries = list({_place(sweep.op, entry): entry for entry in [*old["entries"], *new]}.values())
     runs = (old["runs"] if isinstance(old.get("runs"), dict) else {}) | {run_id: run}
     runs = {key: value for key, value in runs.items() if any(entry.get("run") == key for entry in entries)}
     heading = old | {"format": FORMAT, "version": VERSION, "op": sweep.op, "arch": arch, "runs": runs}
@@ -47,8 +48,8 @@ def export(sweep: Sweep, path: str | os.PathLike[str] | None) -> Path:
     return target
 
 
-def _place(entry: dict[str, Any]) -> tuple[str, frozenset[Any]]:
-    return entry["backend"], frozenset(entry["case"].items())
+def _place(op: str, entry: dict[str, Any]) -> tuple[str, frozenset[Any]]:
+    return entry["backend"], frozenset(whole_case(op, entry["case"]).items())
 
 
 def _text(heading: dict[str, Any], entries: list[dict[str, Any]]) -> str:

@@ -28,14 +28,19 @@ def power_of_two(n: int) -> int:
 
 
 class Backends:
-    def __init__(self, op: str, package: str, *, untuned: str, case: Callable[..., dict[str, Value]]) -> None:
-        """`case` takes the op's arguments and gives the fields of its tables, weightiest first."""
+    def __init__(
+        self, op: str, package: str, *, untuned: str, case: Callable[..., dict[str, Value]], **optional_fields: Value
+    ) -> None:
+        """`case` takes the op's arguments and gives the fields of its tables, weightiest first.
+
+        A field that is added to a released op needs a default among `optional_fields`.
+        """
         folder = Path(sys.modules[package].__path__[0])
         self.op, self.case = op, case
         self.names = sorted(path.stem.removesuffix("_impl") for path in folder.glob("*_impl.py"))
         self._package, self._untuned = package, untuned
         self._modules: dict[str, ModuleType] = {}
-        _tables.shipped[op] = folder / "tuned"
+        _tables.shipped[op], _tables.optional_fields[op] = folder / "tuned", optional_fields
 
     def run(self, backend: str, device: torch.device, *args: Any) -> Any:
         if backend not in ("auto", "reference", *self.names):

@@ -12,6 +12,8 @@ from ._table_format import Entry, Value, read_table
 
 # Each built-in op's folder of shipped tables, filled in as the ops are imported.
 shipped: dict[str, Path] = {}
+# The fields that an op's cases may leave out, and their values then. Older programs do not know them.
+optional_fields: dict[str, dict[str, Value]] = {}
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,11 @@ def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str 
     """
     if not isinstance(op, str):
         raise TypeError(f"op is {type(op).__name__} but must be the op's name")
-    return _nearest(op, arch, tuple(case.items()), backend)
+    return _nearest(op, arch, tuple(whole_case(op, case).items()), backend)
+
+
+def whole_case(op: str, case: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: value for name, value in optional_fields.get(op, {}).items() if name not in case} | dict(case)
 
 
 def table_paths(op: str, arch: str) -> list[Path]:

@@ -16,7 +16,7 @@ def _case(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> dict[s
     return {"counted": post.load is not None, "top_k": ids.shape[1], "tokens": power_of_two(ids.shape[0])}
 
 
-_backends = Backends("topk_postprocess", __name__, untuned="cuda", case=_case)
+_backends = Backends("topk_postprocess", __name__, untuned="cuda", case=_case, counted=False)
 
 
 def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, *, backend: str = "auto") -> Routing:

@@ -24,7 +24,7 @@ def _case(logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: Pos
     }
 
 
-_backends = Backends("topk_route", __name__, untuned="cuda", case=_case)
+_backends = Backends("topk_route", __name__, untuned="cuda", case=_case, counted=False)
 
 
 def topk_route(
