@@ -1,6 +1,5 @@
 import copy
 import json
-import sys
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import serving_kernels as sk
 import workbench as wb
 from tests.serving_kernels.moe.test_route_transformers import assert_routes_as, moe_block, their_routing
 from tests.support import ROW_SUM
-from workbench import cli
 from workbench._cases import label
 from workbench._cli_options import selections
 from workbench._model_cases import cases_of
@@ -290,18 +288,6 @@ def test_a_sweep_follows_its_config_and_its_table_outlives_it(config_file, tmp_p
     assert str(tmp_path) not in table.read_text()
     audit = wb.audit(op, table)
     assert (audit.entries, audit.findings) == (1, [])
-
-
-@pytest.fixture
-def workbench(monkeypatch, capsys):
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["workbench", *map(str, args)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, "".join(capsys.readouterr())
-
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return run
 
 
 @pytest.mark.parametrize("verb", ["check", "bench", "sweep"])
