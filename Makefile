@@ -10,7 +10,7 @@ lab: $(INSTALLED)  ## Open JupyterLab on the first notebook. LAB_ARGS go to Jupy
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
-	$(BIN)/pytest --nbval notebooks/
+	$(BIN)/pytest --nbval notebooks/ $(NBVAL_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -10,6 +10,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # there is already a worker for each core
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

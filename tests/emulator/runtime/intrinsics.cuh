@@ -46,7 +46,9 @@ inline float fmaxf(float a, float b) { return a != a || b > a ? b : a; }
 #define quick_sqrt __builtin_sqrtf
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline float __fmul_rn(float a, float b) { return a * b; }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (1ULL * high << 32 | low) >> by % 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return (1ULL * high << 32 | low) >> by % 32;
+}
 
 // The compiler's alignment check calls this.
 extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void*, void*) {
@@ -65,7 +67,9 @@ inline int own_lane() { return this_thread->index % 32; }
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
   return cast_bits<T>(this_thread->exchange(cast_bits<unsigned long long>(value))[lane & 31]);
 }
-template <class T> T __shfl_xor_sync(unsigned all, T value, int bits) { return __shfl_sync(all, value, own_lane() ^ bits); }
+template <class T> T __shfl_xor_sync(unsigned all, T value, int bits) {
+  return __shfl_sync(all, value, own_lane() ^ bits);
+}
 template <class T> T __shfl_up_sync(unsigned all, T value, int by) {
   return __shfl_sync(all, value, own_lane() < by ? own_lane() : own_lane() - by);
 }
