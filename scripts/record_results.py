@@ -12,8 +12,8 @@ FOLDER = Path(__file__).resolve().parent.parent / "workbench" / "recorded"
 
 # Data that the tables are not tuned on, since a call cannot tell it from that of the ops' own cases.
 OTHER_DATA: list[tuple[str, dict[str, Any]]] = [
-    ("align_blocks", {"routing": "skewed", "experts": 256}),
-    ("apply_bitmask", {"masks": "random", "vocab": 151936}),
+    ("align_blocks", {"routing": "skewed"}),
+    ("apply_bitmask", {"masks": "random"}),
 ]
 
 

@@ -14,8 +14,7 @@ def ship(sweep: wb.Sweep) -> None:
 
 def ship_16_bit_routers() -> None:
     """They need fewer registers than the op's fp32 cases, which changes the best shape of the grid."""
-    models = ["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"]
-    ship(wb.sweep(wb.ops["topk_route"]["cuda"], model=models, post="none", dtype=torch.bfloat16))
+    ship(wb.sweep(wb.ops["topk_route"]["cuda"], post="none", dtype=torch.bfloat16))
 
 
 if __name__ == "__main__":

@@ -62,9 +62,13 @@ def completed(inputs: Callable[..., Any], case: Mapping[str, Any]) -> Case:
     return {p.name: p.default for p in named} | dict(case)
 
 
+def parameters_of(cases: list[Case]) -> list[str]:
+    return list(dict.fromkeys(name for case in cases for name in case))
+
+
 def narrowed(cases: list[Case], spare: list[Case], wanted: Mapping[str, Any]) -> list[Case]:
     """Those of `cases` and `spare` that have the wanted values. Values that none has are put into `cases`."""
-    known = dict.fromkeys(name for case in cases for name in case)
+    known = parameters_of(cases)
     for name in wanted:
         if name not in known:
             raise ValueError(f"{name} is not a parameter of the cases, which have: {', '.join(known) or 'none'}")

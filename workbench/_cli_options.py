@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ._cases import parameters_of
 from ._model_cases import shape_for
 from ._op import Impl, Op
 from .ops import Builtins
@@ -76,7 +77,7 @@ def selections(
     """Each op, its targets and its narrowing. An op that the options do not fit is passed over, unless named."""
     wanted, ops, chosen = assignments(cases), selected_ops(names, file), []
     for op in ops:
-        parameters = {name for case in op.cases for name in case}
+        parameters = set(parameters_of(op.cases))
         parameters |= {name for impl in op if configs for name in impl.space}
         unfit = [model for model in models or [] if not shape_for(op, model)]
         if names or (wanted.keys() <= parameters and set(impls or []) <= op.impls.keys() and not unfit):

@@ -9,7 +9,7 @@ import torch
 
 from serving_kernels.moe.route._rule import checked
 
-from ._cases import Case, distinct, grid, narrowed, values_of
+from ._cases import Case, distinct, grid, narrowed, parameters_of, values_of
 from ._model_config import read_model
 from ._op import Op
 from .ops._models import DESCRIPTION, PRESETS, Model, Router, RouterName, name_of, router_named, unknown_model
@@ -21,7 +21,8 @@ def cases_of(op: Op, spare: list[Case], wanted: Mapping[str, Any]) -> list[Case]
         return narrowed(op.cases, spare, wanted)
     shapes = [shape_for(op, model) for model in values_of(wanted["model"])]
     if not all(shapes):
-        raise ValueError(f"model sets none of the parameters of {op.name}: {', '.join(_parameters(op)) or 'none'}")
+        known = ", ".join(parameters_of(op.cases)) or "none"
+        raise ValueError(f"model sets none of the parameters of {op.name}: {known}")
     chosen: list[Case] = []
     for values in grid(**{**wanted, "model": shapes}):
         shape = values.pop("model")
@@ -43,7 +44,7 @@ def shape_for(op: Op, model: Any) -> Case:
     shape = {"model": name_of(router._replace(rule=rule)), "experts": router.experts, "top_k": rule.top_k}
     if isinstance(found, Model):
         shape |= {"hidden": found.hidden, "vocab": found.vocab}
-    return {name: value for name, value in shape.items() if name in _parameters(op)}
+    return {name: value for name, value in shape.items() if name in parameters_of(op.cases)}
 
 
 def _found(model: Any) -> Model | Router:
@@ -64,10 +65,6 @@ def _found(model: Any) -> Model | Router:
     raise unknown_model(model)
 
 
-def _parameters(op: Op) -> list[str]:
-    return list(dict.fromkeys(name for case in op.cases for name in case))
-
-
 def _has_own_model(op: Op) -> bool:
     parameter = inspect.signature(op.inputs).parameters.get("model")
-    return "model" in _parameters(op) and (parameter is None or parameter.annotation != RouterName)
+    return "model" in parameters_of(op.cases) and (parameter is None or parameter.annotation != RouterName)

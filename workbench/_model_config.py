@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from serving_kernels import _arguments as argument
-from serving_kernels.moe.postprocess import MOST_SLOTS
-from serving_kernels.moe.route._rule import MOST_EXPERTS, SCORINGS, Rule
+from serving_kernels.moe.route._rule import MOST_EXPERTS, SCORINGS, Rule, most_picks
 
 from ._model_types import DEFAULT_TEXT_TYPES, MODEL_TYPES, SPELLINGS, TEXT_TYPES
 from .ops._models import Model
@@ -104,10 +103,8 @@ def _model(settings: _Settings) -> Model:
     _require_routed_layers(settings)
     experts = settings.integer("experts", 1, MOST_EXPERTS, "the most that is supported")
     groups, top_groups = _groups(settings, experts)
-    eligible = top_groups * (experts // groups)
-    bound = "the number of eligible experts" if eligible <= MOST_SLOTS else "the most that is supported"
     rule = Rule(
-        settings.integer("top_k", 1, min(eligible, MOST_SLOTS), bound),
+        settings.integer("top_k", 1, *most_picks(experts, groups, top_groups)),
         settings.one_of("scoring", SCORINGS),
         groups,
         top_groups,

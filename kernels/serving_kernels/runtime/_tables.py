@@ -44,7 +44,7 @@ def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str 
     """
     if not isinstance(op, str):
         raise TypeError(f"op is {type(op).__name__} but must be the op's name")
-    return _nearest(op, arch, tuple(whole_case(op, case).items()), backend)
+    return _nearest(op, arch, tuple(case.items()), backend)
 
 
 def whole_case(op: str, case: Mapping[str, Value]) -> dict[str, Value]:
@@ -65,6 +65,7 @@ def _layers(op: str, arch: str) -> list[list[Entry]]:
 
 @functools.lru_cache(maxsize=4096)
 def _nearest(op: str, arch: str, case: tuple[tuple[str, Value], ...], backend: str | None) -> Choice | None:
+    case = tuple(whole_case(op, dict(case)).items())
     ranked = [
         ((_distances(case, entry), layer, entry.us), entry)
         for layer, entries in enumerate(_layers(op, arch))

@@ -21,6 +21,14 @@ class Rule(NamedTuple):
     softcap: float = 0.0
 
 
+def most_picks(experts: int, groups: int, top_groups: int) -> tuple[int, str]:
+    """The largest `top_k`, and where that bound comes from."""
+    eligible = top_groups * (experts // groups)
+    if eligible <= MOST_SLOTS:
+        return eligible, "the number of eligible experts"
+    return MOST_SLOTS, "the most that is supported"
+
+
 def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
     check.tensor("logits", logits, check.FLOATS, (2,))
     experts = logits.shape[1]
@@ -35,9 +43,7 @@ def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
     if experts % groups:
         raise ValueError(f"groups is {groups}, which does not divide {experts} experts")
     top_groups = check.integer("top_groups", rule.top_groups, 1, groups, "the number of groups")
-    eligible = top_groups * (experts // groups)
-    bound = "the number of eligible experts" if eligible <= MOST_SLOTS else "the most that is supported"
-    top_k = check.integer("top_k", rule.top_k, 1, min(eligible, MOST_SLOTS), bound)
+    top_k = check.integer("top_k", rule.top_k, 1, *most_picks(experts, groups, top_groups))
 
     check.one_of("scoring", rule.scoring, SCORINGS)
     check.one_of("renormalize", rule.renormalize, (True, False))
