@@ -23,7 +23,7 @@ def load_or_build(program: Program) -> Binary:
     """Processes that miss together each compile, and each write a whole file, so no lock is needed."""
     identity = json.dumps([_FORMAT, _nvrtc.compiler_version(), dataclasses.astuple(program)])
     path = cache_dir() / f"{_digest(identity.encode()).decode()}.bin"
-    if (binary := _read(path)) is None:
+    if (binary := _read(path, program)) is None:
         binary = _nvrtc.build(program)
         _write(path, binary)
     return binary
@@ -33,7 +33,7 @@ def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 
 
-def _read(path: Path) -> Binary | None:
+def _read(path: Path, program: Program) -> Binary | None:
     try:
         checksum, _, body = path.read_bytes().partition(b"\n")
     except OSError:
@@ -43,7 +43,7 @@ def _read(path: Path) -> Binary | None:
         return None
     header, _, cubin = body.partition(b"\n")
     symbol, parameters = json.loads(header)
-    return Binary(cubin, symbol, tuple(parameters))
+    return Binary(cubin, symbol, tuple(parameters), program)
 
 
 def _write(path: Path, binary: Binary) -> None:

@@ -1,9 +1,11 @@
 """CUDA C++ to machine code, through NVRTC. Needs neither a GPU nor a driver."""
 
+import contextlib
 import functools
 import importlib.util
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ class Binary:
     cubin: bytes
     symbol: str
     parameters: tuple[str, ...]
+    program: Program = field(repr=False)
 
 
 @functools.cache
@@ -55,6 +58,31 @@ def compiler_version() -> str:
 def build(program: Program) -> Binary:
     from cuda.bindings import nvrtc
 
+    with _compiled(program) as handle:
+        symbol, probe = (_call(nvrtc.nvrtcGetLoweredName, handle, e)[0].decode() for e in _expressions(program))
+        cubin = _read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    if not cubin:
+        raise CompileError(f"the options {list(program.options)} make NVRTC produce no machine code")
+    return Binary(cubin, symbol, parameter_codes(probe), program)
+
+
+def ptx_and_cubin(program: Program) -> tuple[str, bytes]:
+    """From one compilation, since the cubin's line table points into the PTX."""
+    from cuda.bindings import nvrtc
+
+    with _compiled(program) as handle:
+        ptx = _read(handle, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode(errors="replace")
+        return ptx, _read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+
+
+def _expressions(program: Program) -> list[bytes]:
+    return [program.entry.encode(), probe_expression(program.entry).encode()]
+
+
+@contextlib.contextmanager
+def _compiled(program: Program) -> Iterator[Any]:
+    from cuda.bindings import nvrtc
+
     names = [name.encode() for name, _ in program.headers]
     texts = [text.encode() for _, text in program.headers]
     # Not -D options: those also reach NVRTC's built-in header, where a macro named T breaks templates.
@@ -62,7 +90,7 @@ def build(program: Program) -> Binary:
     source = f"{macros}#line 1\n{program.source}\n{PROBE}".encode()
     (handle,) = _call(nvrtc.nvrtcCreateProgram, source, program.filename.encode(), len(names), texts, names)
     try:
-        expressions = [program.entry.encode(), probe_expression(program.entry).encode()]
+        expressions = _expressions(program)
         for expression in expressions:
             _call(nvrtc.nvrtcAddNameExpression, handle, expression)
         options = [
@@ -76,11 +104,7 @@ def build(program: Program) -> Binary:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _read(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             raise CompileError(_explain(program, log.rstrip(b"\0").decode(errors="replace")))
-        symbol, probe = (_call(nvrtc.nvrtcGetLoweredName, handle, e)[0].decode() for e in expressions)
-        cubin = _read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        if not cubin:
-            raise CompileError(f"the options {list(program.options)} make NVRTC produce no machine code")
-        return Binary(cubin, symbol, parameter_codes(probe))
+        yield handle
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
 

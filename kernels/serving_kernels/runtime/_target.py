@@ -2,10 +2,25 @@
 
 import functools
 import re
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The forms that a kernel went through. `sources` has the user's own files, by name and line number."""
+
+    symbol: str
+    cubin: bytes
+    ptx: str
+    sources: dict[str, dict[int, str]]
+    dynamic_shared_bytes: int
+    ttir: str = ""
+    ttgir: str = ""
 
 
 @dataclass(frozen=True)
@@ -15,6 +30,11 @@ class Compiled:
     name: str
     arch: str
     cubin: bytes = field(repr=False)
+    # On demand, since it can cost a second compilation.
+    _listing: Callable[[], Listing] | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.name, self.arch, self.cubin)  # a Triton kernel does not pickle
 
 
 @dataclass

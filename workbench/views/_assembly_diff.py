@@ -1,0 +1,73 @@
+"""Two assemblies side by side."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._cases import label
+from ..assembling._diff import AssemblyDiff, Change, KernelDiff
+from ..assembling._result import Assembly
+from ._assembly import figures
+from ._assembly_source import NO_LINE
+from ._page import Page, Table
+
+_MOST_CHANGES = 40
+_MOST_OPCODES = 6
+
+
+def page(diff: AssemblyDiff) -> Page:
+    before, after = _setting(diff.before), _setting(diff.after)
+    shared = {name: value for name, value in before.items() if name in after and after[name] == value}
+    blocks: list[str | Table] = [label(shared)]
+    for side, assembly, setting in (("before", diff.before, before), ("after", diff.after, after)):
+        own = label({name: value for name, value in setting.items() if name not in shared})
+        blocks.append(f"{side}: {assembly.name}{', ' if own else ''}{own}")
+    for kernel in diff.kernels:
+        blocks += [_figures(kernel), *_changes(kernel)]
+    names = " and ".join(dict.fromkeys([diff.before.name, diff.after.name]))
+    return Page(f"Assembly diff of {names}", blocks)
+
+
+def _setting(assembly: Assembly) -> dict[str, Any]:
+    return {"arch": assembly.arch} | assembly.case | assembly.config
+
+
+def _figures(diff: KernelDiff) -> Table:
+    before, after = (figures(kernel) if kernel else {} for kernel in (diff.before, diff.after))
+    title = " / ".join(dict.fromkeys(kernel.name for kernel in (diff.before, diff.after) if kernel))
+    return [
+        {f"kernel {title}": name, "before": before.get(name, "-"), "after": after.get(name, "-")}
+        for name in before or after
+    ]
+
+
+def _changes(diff: KernelDiff) -> list[str | Table]:
+    if diff.before is None or diff.after is None:
+        return [f"It is launched only {'after' if diff.after else 'before'}."]
+    if not diff.changes:
+        return ["Every source line has the same opcodes."]
+    largest = sorted(diff.changes, key=lambda change: -sum(map(abs, _moves(change).values())))[:_MOST_CHANGES]
+    rows = [
+        {
+            "line": f"{change.file}:{change.number}" if change.file else "",
+            "source": change.text.strip() if change.file else NO_LINE,
+            "before": str(sum(change.before.values())),
+            "after": str(sum(change.after.values())),
+            "opcodes": _listed(_moves(change)),
+        }
+        for change in diff.changes
+        if change in largest
+    ]
+    left_out = len(diff.changes) - len(rows)
+    return [rows, f"{left_out} smaller changes are left out; .changes has all." if left_out else ""]
+
+
+def _moves(change: Change) -> dict[str, int]:
+    moves = {name: change.after.get(name, 0) - change.before.get(name, 0) for name in change.before | change.after}
+    return {name: move for name, move in moves.items() if move}
+
+
+def _listed(moves: Mapping[str, int]) -> str:
+    """Loads and stores first, since they are what a config is usually changed for."""
+    names = sorted(moves, key=lambda name: (not name.startswith(("LDG", "STG", "LDL", "STL")), -abs(moves[name])))
+    rest = [f"and {len(names) - _MOST_OPCODES} more"] if len(names) > _MOST_OPCODES else []
+    return ", ".join([*(f"{moves[name]:+} {name}" for name in names[:_MOST_OPCODES]), *rest])

@@ -1,0 +1,98 @@
+"""Source lines with their instruction counts, each opening onto its IR, PTX and SASS."""
+
+import itertools
+from collections.abc import Iterator
+from html import escape
+
+from ..assembling._result import Assembly, Kernel, Line
+from ._code import highlighted
+
+NO_LINE = "(no source line)"
+CODE = "font-family:monospace;font-size:12px;line-height:1.5;white-space:pre;overflow-x:auto"
+
+_BUDGET = 36_000  # characters of HTML, which a saved notebook carries
+_CUTS = (None, 128, 64, 32, 16, 8, 4)
+_MOST_ROWS = 400
+_GAP = 4  # up to so many lines that gave no code are shown between two that did
+_TITLES = {"ir": "Triton IR", "ptx": "PTX", "sass": "SASS"}
+
+
+def source_text(assembly: Assembly, kernels: list[Kernel]) -> str:
+    text = []
+    for title, _, lines in _files(assembly, kernels):
+        text += ["", f"  line  SASS  {title}"]
+        for line in lines:
+            text.append("   ..." if line is None else f"{_margin(line)}{line.text if line.file else NO_LINE}".rstrip())
+            if line and assembly._is_excerpt:
+                text += [f"{form:>18}  {each}" for form in assembly._forms for each in getattr(line, form)]
+    return "\n".join(text)
+
+
+def source_html(assembly: Assembly, kernels: list[Kernel]) -> str:
+    rows: list[tuple[str, Line | None]] = []
+    for title, kernel, lines in _files(assembly, kernels):
+        heading = f'<div style="margin-top:6px;background:rgba(128,128,128,.18)">    line  SASS  <b>{escape(title)}</b>'
+        rows.append((f"{heading}</div>", None))
+        source = kernel.sources.get(next(line.file for line in lines if line), {})
+        language = "python" if kernel.language == "triton" else "cuda"
+        coloured = dict(zip(source, highlighted(list(source.values()), language), strict=True))
+        for line in lines:
+            if line is None:
+                rows.append(('<div style="color:#888">     ...</div>', None))
+            else:
+                rows.append((_margin(line) + coloured.get(line.number, "" if line.file else NO_LINE), line))
+    for most in _CUTS:
+        body = "".join(_row(assembly, html, line, most) if line else html for html, line in rows[:_MOST_ROWS])
+        if len(body) <= _BUDGET:
+            break
+    notes = [] if assembly._is_excerpt else ["Click a line for its instructions."]
+    lengths = [len(getattr(line, form)) for _, line in rows if line for form in assembly._forms]
+    if most and max(lengths) > most:
+        notes.append(f"Lists are cut at {most} instructions.")
+    if len(rows) > _MOST_ROWS:
+        notes.append(f"The last {len(rows) - _MOST_ROWS} rows are left out.")
+    if most:
+        notes.append('.at("text") shows fewer lines at more length, and print() of that shows all.')
+    return f'<div style="{CODE}">{body}</div><div style="color:#888;margin-top:4px">{" ".join(notes)}</div>'
+
+
+def _files(assembly: Assembly, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel, list[Line | None]]]:
+    """Each file's title and rows. None stands for lines that are skipped."""
+    for kernel in kernels:
+        for file, group in itertools.groupby(kernel.lines, lambda line: line.file):
+            rows: list[Line | None] = []
+            last = None
+            for line in group:
+                between = range(line.number if last is None else last + 1, line.number)
+                if len(between) > (0 if assembly._is_excerpt else _GAP):
+                    rows.append(None)
+                else:
+                    rows += [Line(file, n, kernel.sources[file].get(n, ""), (), (), ()) for n in between]
+                rows.append(line)
+                last = line.number
+            title = file or "added by the compiler"
+            yield f"{kernel.name}: {title}" if len(kernels) > 1 else title, kernel, rows
+
+
+def _margin(line: Line) -> str:
+    return f"{line.number or '':>6}{len(line.sass) or '':>6}  "
+
+
+def _row(assembly: Assembly, html: str, line: Line, most: int | None) -> str:
+    forms = [form for form in assembly._forms if getattr(line, form)]
+    if not forms:
+        return f"<div>  {html}</div>"
+    columns = []
+    for form in forms:
+        instructions = getattr(line, form)
+        shown = escape("\n".join(instructions[:most]), quote=False)
+        rest = f"\n<i>... {len(instructions) - most} more</i>" if most and len(instructions) > most else ""
+        columns.append(
+            f'<div style="width:100%;overflow:auto;margin:4px 8px"><b>{_TITLES[form]}</b>\n{shown}{rest}</div>'
+        )
+    # The browser's own marker is of no fixed width, and would put these lines out of step with the others.
+    return (
+        f"<details{' open' if assembly._is_excerpt else ''}>"
+        f'<summary style="display:block;cursor:pointer">▸ {html}</summary>'
+        f'<div style="display:flex;background:rgba(128,128,128,.1)">{"".join(columns)}</div></details>'
+    )
