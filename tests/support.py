@@ -28,6 +28,7 @@ backends = _on(
     *itertools.product(["triton", "cuda", "auto"], ["cuda"]),
 )
 kernels = _on(("triton", DEVICE), ("cuda", DEVICE))
+repeating = _on(("cuda", DEVICE), ("triton", "cuda"))  # those whose launches a later call repeats
 gpu_backends = _on(*itertools.product(["triton", "cuda", "auto"], ["cuda"]))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from serving_kernels.runtime._spans import span
+
 
 def map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, path: str = "") -> Any:
     """A copy of `value` with each tensor replaced. Paths read `out`, `post.load` or `result[0]`."""
@@ -47,11 +49,6 @@ def map_distinct(function: Callable[[str, torch.Tensor], torch.Tensor], value: A
         return done[id(tensor)]
 
     return map_tensors(once, value)
-
-
-def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """Elements from a tensor's first to its last, the gaps between rows included."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: torch.dtype) -> torch.Tensor:

@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from serving_kernels.runtime import CudaKernel, _backends, _cuda_kernel
+from serving_kernels.runtime import CudaKernel, _backends, _cuda_kernel, _replay
 
 _HERE = Path(__file__).parent
 _PACKAGE = Path(_backends.__file__).parent.parent
@@ -45,8 +45,18 @@ def _launch(kernel, grid, block, *args, defines=None, dependent=False):
     words = (ctypes.c_uint64 * len(args))(*map(_word, args))
     assert library.parameter_count() == len(args)
     assert 1 <= block <= 1024
-    error = _scheduler().run_grid(library.run_thread, words, grid, block)
-    assert not error, f"{kernel.name} has {_ERRORS[error]}"
+    tensors = {position: arg for position, arg in enumerate(args) if hasattr(arg, "data_ptr")}
+    positions = list(tensors)
+
+    def start(places, addresses):
+        for position, place in zip(positions, places, strict=True):
+            words[position] = addresses[place]
+        error = _scheduler().run_grid(library.run_thread, words, grid, block)
+        assert not error, f"{kernel.name} has {_ERRORS[error]}"
+
+    start(positions, list(words))
+    if (launches := _replay.recording.get()) is not None:
+        launches.append(_replay.Launch(list(tensors.values()), lambda places: functools.partial(start, places)))
 
 
 def _word(value):
@@ -59,3 +69,4 @@ def emulate(monkeypatch):
     """Until the patch is undone, `backend="cuda"` takes CPU tensors."""
     monkeypatch.setattr(CudaKernel, "launch", _launch)
     monkeypatch.setattr(_backends, "capability", lambda device: 80)
+    monkeypatch.setattr(_replay, "plans", {})

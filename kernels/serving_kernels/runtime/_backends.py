@@ -14,10 +14,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from . import _tables
 from ._cuda_kernel import NoGpuError
 from ._modes import interpret
+from ._replay import recording
 from ._table_format import Value
 from ._target import capability, dry_run
 
@@ -29,14 +31,22 @@ def power_of_two(n: int) -> int:
 
 class Backends:
     def __init__(
-        self, op: str, package: str, *, untuned: str, case: Callable[..., dict[str, Value]], **optional_fields: Value
+        self,
+        op: str,
+        package: str,
+        *,
+        untuned: str,
+        case: Callable[..., dict[str, Value]],
+        empty: Callable[..., Any] | None = None,
+        **optional_fields: Value,
     ) -> None:
         """`case` takes the op's arguments and gives the fields of its tables, weightiest first.
 
+        `empty` takes them too, and allocates the op's results, if it has any: that is all it does on fake tensors.
         A field that is added to a released op needs a default among `optional_fields`.
         """
         folder = Path(sys.modules[package].__path__[0])
-        self.op, self.case = op, case
+        self.op, self.case, self._empty = op, case, empty
         self.names = sorted(path.stem.removesuffix("_impl") for path in folder.glob("*_impl.py"))
         self._package, self._untuned = package, untuned
         self._modules: dict[str, ModuleType] = {}
@@ -46,6 +56,8 @@ class Backends:
         if backend not in ("auto", "reference", *self.names):
             known = ", ".join(map(repr, ("auto", "reference", *self.names)))
             raise ValueError(f"backend is {backend!r} but {self.op} has {known}")
+        if isinstance(args[0], FakeTensor):
+            return self._empty(*args) if self._empty else None
         target = capability(device)
         if backend == "reference" or (backend == "auto" and not target):
             with torch.no_grad():
@@ -53,7 +65,7 @@ class Backends:
         if not target and (backend, device.type) != ("triton", "cpu"):
             raise NoGpuError(f"backend {backend!r} needs tensors on a GPU, but they are on {device}")
         backend, config = self.choose(backend, target, self.case(*args))
-        with _launching_on(device):
+        with _launching_on(device), _noting(backend, device):
             return self.launcher(backend)(*args, **config)
 
     def choose(self, backend: str, target: int, case: dict[str, Value]) -> tuple[str, Mapping[str, Value]]:
@@ -87,6 +99,15 @@ class Backends:
             # Every number in a built-in config is a tile size or a count of threads or warps.
             if type(value) is int and (value < 1 or value & (value - 1)):
                 raise ValueError(f"{choice.origin}.config.{name} is {value} but must be a power of two")
+
+
+def _noting(backend: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A CUDA kernel notes its own launches."""
+    if backend != "triton" or device.type != "cuda" or (launches := recording.get()) is None:
+        return contextlib.nullcontext()
+    from ._triton_replay import noting
+
+    return noting(launches, device)
 
 
 def _launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:

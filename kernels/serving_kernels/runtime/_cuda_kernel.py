@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from . import _cache, _signature
+from ._listing import compiled_cuda
 from ._nvrtc import Binary, Program
+from ._replay import Launch, recording
 from ._target import Compiled, capability, dry_run, parse_arch
 
 Define = int | float | str | torch.dtype
@@ -80,7 +82,8 @@ class CudaKernel:
 
     def compile(self, arch: str = "sm_90", *, defines: Mapping[str, Define] | None = None) -> Compiled:
         """Machine code for `arch`, from the cache if it is there. Needs no GPU."""
-        return Compiled(self.name, arch, self._binary(parse_arch(arch), _macros(defines)).cubin)
+        target = parse_arch(arch)
+        return compiled_cuda(self.name, target, self._binary(target, _macros(defines)))
 
     def launch(
         self,
@@ -109,13 +112,18 @@ class CudaKernel:
         binary = self._binary(target, macros)
         converted = _converter(self.name, binary.parameters)(args)
         if (run := dry_run.get()) is not None:
-            run.compiled.append(Compiled(self.name, f"sm_{target}", binary.cubin))
+            run.compiled.append(compiled_cuda(self.name, target, binary))
         elif 0 not in grid:
             if (function := self._functions.get((device.index, macros))) is None:
                 from ._driver import Function
 
                 function = self._functions[device.index, macros] = Function(binary, device.index)
-            function.launch(grid, block, converted, shared_bytes, dependent and target >= 90)
+            settings = grid, block, converted, shared_bytes, dependent and target >= 90
+            function.launch(*settings)
+            if (launches := recording.get()) is not None:
+                tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+                prepare = functools.partial(function.prepare, *settings, list(tensors))
+                launches.append(Launch(list(tensors.values()), prepare))
 
     def _binary(self, target: int, macros: tuple[str, ...]) -> Binary:
         if (binary := self._binaries.get((target, macros))) is None:

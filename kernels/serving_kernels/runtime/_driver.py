@@ -1,11 +1,14 @@
 """Load machine code onto a GPU and launch it on torch's current stream."""
 
+import ctypes
+import threading
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
 from ._nvrtc import Binary
+from ._replay import Start
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -50,12 +53,41 @@ class Function:
         if shared_bytes > _DEFAULT_SHARED_LIMIT:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._in_context(driver.cuFuncSetAttribute, self._function, limit, shared_bytes)
+        config = self._config(grid, block, shared_bytes, dependent)
+        # As Triton and Inductor ask for it: torch.cuda.current_stream takes microseconds.
+        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+        self._in_context(driver.cuLaunchKernelEx, config, self._function, args if args[0] else 0, 0)
+
+    def prepare(
+        self,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: tuple,
+        shared_bytes: int,
+        dependent: bool,
+        positions: list[int],
+        places: list[int],
+    ) -> Start:
+        """The same launch again, but the pointers at `positions` take the addresses at `places`."""
+        config, lock = self._config(grid, block, shared_bytes, dependent), threading.Lock()
+        cells = [ctype(value) for value, ctype in zip(*args, strict=True)]
+        table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
+        changing = list(zip(positions, places, strict=True))
+
+        def start(addresses: list[int]) -> None:
+            with lock:  # until the driver has copied the arguments
+                for position, place in changing:
+                    cells[position].value = addresses[place]
+                config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
+                self._in_context(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(table), 0)
+
+        return start
+
+    def _config(self, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int, dependent: bool) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = block
         config.sharedMemBytes = shared_bytes
-        # As Triton and Inductor ask for it: torch.cuda.current_stream takes microseconds.
-        config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
         if dependent:
             config.attrs, config.numAttrs = self._dependent, 1
-        self._in_context(driver.cuLaunchKernelEx, config, self._function, args if args[0] else 0, 0)
+        return config

@@ -32,15 +32,15 @@ _rewritten: weakref.WeakKeyDictionary[types.FunctionType, types.CodeType] = weak
 
 
 def is_on_cpu(values: Iterable[Any]) -> bool:
-    return {tensor.device.type for _, tensor in _tensors(enumerate(values))} == {"cpu"}
+    return {tensor.device.type for _, tensor in named_tensors(enumerate(values))} == {"cpu"}
 
 
-def _tensors(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, value in named:
         if isinstance(value, torch.Tensor):
             yield name, value
         elif isinstance(value, tuple):
-            yield from _tensors((f"{name}[{i}]", item) for i, item in enumerate(value))
+            yield from named_tensors((f"{name}[{i}]", item) for i, item in enumerate(value))
 
 
 def run(
@@ -58,7 +58,7 @@ def run(
         on_launch(kernel.fn.__name__, sizes)
     constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
     with _interpreted_language() as patches:
-        _bounds.enforce(patches, kernel.fn.__name__, dict(_tensors(bound.arguments.items())))
+        _bounds.enforce(patches, kernel.fn.__name__, dict(named_tensors(bound.arguments.items())))
         values = {k: v if k in constants else _as_value(v) for k, v in bound.arguments.items()}
         program = _as_python(kernel)
         interpreter.interpreter_builder.set_grid_dim(*sizes)

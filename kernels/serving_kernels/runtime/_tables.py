@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
+from . import _replay
 from ._files import user_dir
 from ._table_format import Entry, Value, read_table
 
@@ -34,6 +35,7 @@ def reload_tables() -> None:
     """Read the tables again at the next call. Otherwise a process reads each of them once."""
     _layers.cache_clear()
     _nearest.cache_clear()
+    _replay.plans.clear()
 
 
 def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str | None = None) -> Choice | None:

@@ -193,3 +193,31 @@ def test_a_capped_peak_cancels_itself_exactly(backend, device, renormalize):
     logits = [[1e9 * peak, 0] for peak in range(1, 7)]
     routing = route(logits, 2, device, softcap=1e10, renormalize=renormalize, backend=backend)
     assert routing.weights.tolist() == [[1, 0]] * 6
+
+
+@backends
+@pytest.mark.parametrize("count", [2, 3])
+def test_results_go_into_the_tensors_given(backend, device, count):
+    logits, post = torch.randn(3, 8, device=device), sk.PostProcess(shared_experts=1)
+    expected = sk.topk_route(logits, 2, post=post, backend=backend)
+    out = tuple(torch.full_like(tensor, 77) for tensor in expected[:count])
+    routing = sk.topk_route(logits, 2, post=post, out=out, backend=backend)
+    assert [got is given for got, given in zip(routing, out, strict=False)] == [True] * count
+    assert all(map(torch.equal, routing, expected))
+
+
+@pytest.mark.parametrize(
+    ("out", "said"),
+    [
+        (lambda logits, weights, ids: weights, "out is Tensor"),
+        (lambda logits, weights, ids: (ids, weights), r"out\[0\] is torch.int32"),
+        (lambda logits, weights, ids: (weights, ids[:2]), r"out\[1\] has shape \[2, 2\]"),
+        (lambda logits, weights, ids: (logits[:, :2], ids), "must be contiguous"),
+        (lambda logits, weights, ids: (logits.view(-1, 2)[1:4], ids), r"out\[0\] overlaps logits"),
+        (lambda logits, weights, ids: (weights, ids, ids), r"out\[2\] overlaps out\[1\]"),
+    ],
+)
+def test_unfit_outputs_are_refused(out, said):
+    logits = torch.randn(3, 8)
+    with pytest.raises((TypeError, ValueError), match=said):
+        sk.topk_route(logits, 2, out=out(logits, torch.empty(3, 2), torch.empty(3, 2, dtype=torch.int32)))

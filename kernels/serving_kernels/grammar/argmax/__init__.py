@@ -3,6 +3,7 @@
 import torch
 
 from ...runtime._backends import Backends, power_of_two
+from ...runtime._replay import replayable
 from ...runtime._table_format import Value
 from ..bitmask._arguments import checked
 
@@ -13,7 +14,11 @@ def _case(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> dict[
     return {"itemsize": logits.itemsize, "vocab": vocab_size, "rows": power_of_two(logits.shape[0])}
 
 
-_backends = Backends("masked_argmax", __name__, untuned="cuda", case=_case)
+def _empty(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    return logits.new_empty(logits.shape[0], dtype=torch.int64)
+
+
+_backends = Backends("masked_argmax", __name__, untuned="cuda", case=_case, empty=_empty)
 
 
 def masked_argmax(
@@ -24,6 +29,12 @@ def masked_argmax(
     The arguments are those of `apply_bitmask`, and `logits` is left unchanged. The lowest id wins a tie,
     and NaN counts as the largest value, as in `torch.argmax`.
     """
+    run = torch.ops.serving_kernels.masked_argmax if torch.compiler.is_compiling() else _masked_argmax
+    return run(logits, bitmask, vocab_size, backend)
+
+
+@replayable()
+def _masked_argmax(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int | None, backend: str) -> torch.Tensor:
     rows, words, vocab_size = checked(logits, bitmask, vocab_size)
     if rows.shape[0] != words.shape[0]:
         raise ValueError(f"bitmask has {len(words)} rows but logits has {len(rows)}")

@@ -6,6 +6,7 @@ import torch
 
 from ... import _arguments as check
 from ...runtime._backends import Backends, power_of_two
+from ...runtime._replay import replayable
 from ...runtime._table_format import Value
 from ._arguments import checked
 
@@ -38,6 +39,23 @@ def apply_bitmask(
     `tail="keep"`. `indices` limits the work to those rows of both tensors. In a tensor, an index that is
     out of range is skipped; a list is checked, but costs a copy to the device that a graph cannot capture.
     """
+    if not torch.compiler.is_compiling():
+        return _apply_bitmask(logits, bitmask, vocab_size, indices, tail, backend)
+    if indices is not None and not isinstance(indices, torch.Tensor):
+        rows = min(matrix.shape[0] for matrix in torch.atleast_2d(logits, bitmask))
+        indices = _as_tensor(indices, rows, logits.device)
+    torch.ops.serving_kernels.apply_bitmask(logits, bitmask, vocab_size, indices, tail, backend)
+
+
+@replayable(writes="logits")
+def _apply_bitmask(
+    logits: torch.Tensor,
+    bitmask: torch.Tensor,
+    vocab_size: int | None,
+    indices: Sequence[int] | torch.Tensor | None,
+    tail: str,
+    backend: str,
+) -> None:
     logits, bitmask, vocab_size = checked(logits, bitmask, vocab_size)
     check.one_of("tail", tail, ("mask", "keep"))
     check.distinct_rows("logits", logits)
@@ -60,7 +78,7 @@ def _as_tensor(indices: Sequence[int] | torch.Tensor, rows: int, device: torch.d
         raise TypeError(f"indices is {type(indices).__name__} but must be a list or a tensor")
     bound = "a row of both logits and bitmask"
     picked = [check.integer(f"indices[{i}]", index, 0, rows - 1, bound) for i, index in enumerate(indices)]
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.compiler.is_compiling():
         return torch.tensor(picked, dtype=torch.int32, device=device)
     if torch.cuda.is_current_stream_capturing():
         raise ValueError("indices is a list, but a CUDA graph can only capture a tensor on the GPU")

@@ -4,8 +4,9 @@ import torch
 
 from ... import _arguments as check
 from ...runtime._backends import Backends, power_of_two
+from ...runtime._replay import replayable
 from ...runtime._table_format import Value
-from ._types import PostProcess, Routing, prepared
+from ._types import PostProcess, Routing, empty_routing, fields_of, prepared
 
 __all__ = ["PostProcess", "Routing", "topk_postprocess"]
 
@@ -16,7 +17,11 @@ def _case(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> dict[s
     return {"counted": post.load is not None, "top_k": ids.shape[1], "tokens": power_of_two(ids.shape[0])}
 
 
-_backends = Backends("topk_postprocess", __name__, untuned="cuda", case=_case, counted=False)
+def _empty(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> Routing:
+    return empty_routing(ids, ids.shape[1], post)
+
+
+_backends = Backends("topk_postprocess", __name__, untuned="cuda", case=_case, empty=_empty, counted=False)
 
 
 def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, *, backend: str = "auto") -> Routing:
@@ -24,6 +29,13 @@ def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess
 
     `topk_route(..., post=post)` gives the same result without this second launch.
     """
+    if torch.compiler.is_compiling():
+        return Routing(*torch.ops.serving_kernels.topk_postprocess(weights, ids, *fields_of(post), backend))
+    return _topk_postprocess(weights, ids, post, backend)
+
+
+@replayable()
+def _topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, backend: str) -> Routing:
     check.tensor("weights", weights, check.FLOATS, (2,))
     check.tensor("ids", ids, check.INTEGERS, (2,), weights.device)
     if ids.shape != weights.shape:

@@ -1,7 +1,7 @@
 """What routing returns, and the description of what happens to it afterwards."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import torch
 
@@ -49,6 +49,8 @@ class PostProcess:
     load: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return  # the op makes it again from its fields, and that one is checked
         self._check_numbers()
         self._check_map()
         if self.live_tokens is not None:
@@ -93,6 +95,14 @@ class PostProcess:
             raise ValueError("replica_counts needs a to_physical of shape [experts, replicas]")
         if len(counts) != len(table):
             raise ValueError(f"replica_counts has {len(counts)} entries but to_physical has {len(table)} experts")
+
+
+_FIELDS = tuple(field.name for field in fields(PostProcess))
+
+
+def fields_of(post: PostProcess) -> list[Any]:
+    """As `torch.ops` takes them."""
+    return [getattr(post, name) for name in _FIELDS]
 
 
 def prepared(post: PostProcess, device: torch.device, experts: int | None) -> PostProcess:

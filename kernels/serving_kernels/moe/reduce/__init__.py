@@ -3,10 +3,11 @@
 import torch
 
 from ... import _arguments as check
+from ..._overlap import overlap
 from ...runtime._backends import Backends, power_of_two
+from ...runtime._replay import replayable
 from ...runtime._table_format import Value
 from .. import fused_reduce
-from ._overlap import overlap
 
 __all__ = ["sum_reduce"]
 
@@ -39,6 +40,25 @@ def sum_reduce(
     and rounded once, so every back end gives the same bits. `out` may be `shared` itself, but otherwise must
     share no memory with an input.
     """
+    if not torch.compiler.is_compiling():
+        return _sum_reduce(x, scale, weights, ids, rows, shared, out, backend)
+    if out is None:
+        return torch.ops.serving_kernels.sum_reduce(x, scale, weights, ids, rows, shared, backend)
+    torch.ops.serving_kernels.sum_reduce_into(out, x, scale, weights, ids, rows, shared, backend)
+    return out
+
+
+@replayable(writes="out")
+def _sum_reduce(
+    x: torch.Tensor,
+    scale: float,
+    weights: torch.Tensor | None,
+    ids: torch.Tensor | None,
+    rows: torch.Tensor | None,
+    shared: torch.Tensor | None,
+    out: torch.Tensor | None,
+    backend: str,
+) -> torch.Tensor:
     check.tensor("x", x, check.FLOATS, (3,) if rows is None else (2,))
     scale = check.number("scale", scale)
     if rows is not None:

@@ -7,8 +7,9 @@ import torch
 
 from ...runtime._backends import power_of_two
 from ...runtime._cuda_launchers import multiprocessors, pack_width, shipped_kernel
-from ..postprocess._types import PostProcess, Routing, empty_routing
+from ..postprocess._types import PostProcess, Routing
 from ..postprocess.cuda_impl import post_arguments
+from ._outputs import Buffers, routing_in
 from ._rule import Rule
 
 _KERNEL = shipped_kernel("moe/route/route.cu", "route")
@@ -32,6 +33,7 @@ def topk_route(
     bias: torch.Tensor | None,
     rule: Rule,
     post: PostProcess,
+    buffers: Buffers | None = None,
     *,
     WARPS: int = 4,
     BLOCKS: int = 8,
@@ -40,7 +42,7 @@ def topk_route(
 ) -> Routing:
     """`BLOCKS` is the most blocks for each multiprocessor."""
     tokens, experts = logits.shape
-    out = empty_routing(logits, rule.top_k, post)
+    out = routing_in(buffers, logits, rule.top_k, post)
     if not tokens:
         return out
     per_lane = -(-experts // 32)

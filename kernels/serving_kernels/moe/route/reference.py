@@ -7,13 +7,17 @@ import torch.nn.functional as F
 
 from ..postprocess import PostProcess, Routing
 from ..postprocess.reference import topk_postprocess
+from ._outputs import Buffers, copied_into
 from ._rule import Rule
 
 
-def topk_route(logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess) -> Routing:
+def topk_route(
+    logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess, buffers: Buffers | None = None
+) -> Routing:
     keys = ranking_keys(logits, bias, rule)
     ids = select(keys, group_keys(keys, rule.groups, biased=bias is not None), rule)
-    return topk_postprocess(weights_of(logits, ids, rule), ids, post)
+    routing = topk_postprocess(weights_of(logits, ids, rule), ids, post)
+    return routing if buffers is None else copied_into(buffers, routing)
 
 
 def _replace_nan(values: torch.Tensor, replacement: float) -> torch.Tensor:

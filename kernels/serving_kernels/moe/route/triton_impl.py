@@ -9,8 +9,9 @@ import triton.language as tl
 from ...runtime._backends import power_of_two
 from ...runtime._key_kernels import NEVER, from_key, to_key
 from ...runtime._triton_kernels import await_previous_kernel, launch_options
-from ..postprocess._types import PostProcess, Routing, empty_routing
+from ..postprocess._types import PostProcess, Routing
 from ..postprocess.triton_impl import finish_routing, kernel_arguments, live_rows
+from ._outputs import Buffers, routing_in
 from ._rule import Rule
 from ._score_kernels import capped, replace_nan, score, softmax_terms
 from ._select_kernels import drop_losing_groups, largest
@@ -91,13 +92,14 @@ def topk_route(
     bias: torch.Tensor | None,
     rule: Rule,
     post: PostProcess,
+    buffers: Buffers | None = None,
     *,
     ROWS: int = 1,
     num_warps: int = 1,
     PDL: bool = True,
 ) -> Routing:
     tokens, experts = logits.shape
-    out = empty_routing(logits, rule.top_k, post)
+    out = routing_in(buffers, logits, rule.top_k, post)
     group_size = experts // rule.groups
     span = power_of_two(group_size)
     # With a cap's product fused into the next subtraction, the peak less itself would not be 0.

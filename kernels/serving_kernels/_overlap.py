@@ -1,11 +1,12 @@
-"""Whether a reduce's output shares memory with one of its inputs."""
+"""Whether an output shares memory with one of its inputs."""
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 def overlap(source: torch.Tensor, out: torch.Tensor) -> bool:
     """In bytes, since the two may differ in dtype. Rows that take turns in one buffer do not overlap."""
-    if source.is_meta or not source.numel() or not out.numel():
+    if source.is_meta or isinstance(source, FakeTensor) or not source.numel() or not out.numel():
         return False
     (source_step, source_row), (out_step, out_row) = _row_bytes(source), _row_bytes(out)
     offset = out.data_ptr() - source.data_ptr()

@@ -1,0 +1,8 @@
+"""The memory that a tensor covers."""
+
+from collections.abc import Sequence
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to its last, the gaps between rows included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,0 +1,64 @@
+"""Print the host time of an eager call of each op, as a Markdown table. Needs a GPU."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+import serving_kernels as sk
+
+TOKENS = 16
+
+
+def host_us(call: Callable[[], object], calls: int = 50, before: Callable[[], object] = lambda: None) -> float:
+    """Few enough calls at a time that none waits for room in the GPU's queue."""
+    samples = []
+    for _ in range(41):
+        before()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        samples.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(samples)
+
+
+def calls() -> dict[str, Callable[..., object]]:
+    """At DeepSeek-V3's sizes."""
+    with torch.device("cuda"):
+        logits, bias, scores = torch.randn(TOKENS, 256), torch.zeros(256), torch.randn(TOKENS, 129280)
+        x = torch.randn(TOKENS, 8, 7168, dtype=torch.bfloat16)
+        bitmask = torch.full((TOKENS, 4040), -1, dtype=torch.int32)
+        post = sk.PostProcess(to_physical=torch.randperm(256), live_tokens=torch.tensor([TOKENS]))
+    out, (weights, ids, _) = sk.sum_reduce(x), sk.topk_route(logits, 8)
+    route = functools.partial(sk.topk_route, logits, 8, scoring="sigmoid", bias=bias, groups=8, top_groups=4)
+    return {
+        "`sum_reduce` into `out`": functools.partial(sk.sum_reduce, x, out=out),
+        "`sum_reduce` with weights and ids, into `out`": functools.partial(
+            sk.sum_reduce, x, weights=weights, ids=ids, out=out
+        ),
+        "`apply_bitmask`, in place": functools.partial(sk.apply_bitmask, scores, bitmask),
+        "`topk_route` into `out`": functools.partial(route, out=route()),
+        "`topk_route` with map and mask, into `out`": functools.partial(route, post=post, out=route()),
+        "`sum_reduce`": functools.partial(sk.sum_reduce, x),
+        "`topk_route`": route,
+        "`topk_postprocess`": functools.partial(sk.topk_postprocess, weights, ids, post),
+        "`align_blocks`": functools.partial(sk.align_blocks, ids, 256, 64),
+        "`permute`": functools.partial(sk.permute, out, ids, 256),
+        "`masked_argmax`": functools.partial(sk.masked_argmax, scores, bitmask),
+    }
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("Host time is that of real launches, so this needs a GPU.")
+    from serving_kernels.runtime._replay import plans
+
+    print(f"{torch.cuda.get_device_name()}\n\n| Call | `cuda` | `triton` | `auto` | `auto`, first of its form |")
+    print("|---|---|---|---|---|")
+    for title, call in calls().items():
+        times = [host_us(functools.partial(call, backend=backend)) for backend in ("cuda", "triton", "auto")]
+        times.append(host_us(call, calls=1, before=plans.clear))
+        print(f"| {title} | {' | '.join(f'{us:.1f}' for us in times)} |")
