@@ -1,0 +1,38 @@
+"""The `%%cuda` cell magic. IPython is never imported here: a running shell has already done so."""
+
+import sys
+from typing import Any
+
+from serving_kernels.runtime import CompileError
+
+from ._cuda_cell import compile_cell
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Adds `%%cuda` to an IPython shell. `%load_ext workbench` calls this, and so does importing the package."""
+
+    def cuda(line: str, cell: str) -> None:
+        """Compile the cell, and bind each `__global__` function to its name as a `CudaKernel`.
+
+        -D NAME[=VALUE]     a macro's default, which `launch(defines=...)` overrides
+        -k [NAME=]KERNEL    an instance of a template, such as -k "scale<float, 4>", or another name for a kernel
+
+        Any other option goes to NVRTC, such as --use_fast_math.
+        """
+        try:
+            kernels = compile_cell(line, cell)
+        except (CompileError, ValueError) as error:
+            # IPython shows this in place of our frames, which say nothing about the cell.
+            shown = f"{type(error).__name__}: {error}".splitlines()
+            vars(error)["_render_traceback_"] = lambda: shown
+            raise
+        shell.push(kernels)
+        print(f"Compiled {', '.join(kernels)}.")
+
+    shell.register_magic_function(cuda, "cell")
+
+
+def register_in_running_shell() -> None:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_ipython is not None and (shell := get_ipython()) is not None:
+        load_ipython_extension(shell)
