@@ -1,20 +1,35 @@
-"""What `pytest --nbval` compares: verdicts and example values, but no timings, pictures or progress bars."""
+"""What `pytest --nbval` compares: verdicts and example values, but no timings, pictures, widgets or progress bars."""
 
 import os
+from collections.abc import Generator
 from typing import Any
+from unittest import mock
+
+import pytest
 
 # The kernels inherit this. A first download of the tokenizer would otherwise add outputs.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
-_NOT_COMPARED = ("stderr", "text/html", "text/markdown", "application/vnd.plotly.v1+json")
+_NOT_COMPARED = (
+    "stderr",
+    "text/html",
+    "text/markdown",
+    "application/vnd.plotly.v1+json",
+    "application/vnd.jupyter.widget-view+json",
+    "application/vnd.jupyter.widget-state+json",
+)
 
 _REWRITES = {
     # A result's first line is its verdict. The rest says where it ran and how long it took.
-    r"(?ms)^((?:Check|Timings|Sweep) of [^\n]*).*": r"\1",
+    r"(?ms)^((?:Check|Timings|Sweep|Trace|Assembly|Tuner|Graphs) of [^\n]*).*": r"\1",
+    # Its text holds random ids.
+    r"(?s)^(FigureWidget)\(.*": r"\1",
     # A CPU and a GPU draw different random inputs. The place, count and pattern of the errors remain.
     r"(is wrong: \S+?\[[\d, ]*\]) is \S+ but should be \S+;": r"\1;",
+    # The interpreter stops a stray store, and on a GPU it lands in a guard band.
+    r"(is wrong: )(?:out of bounds: program|\d+ elements outside) .*": r"\1out of bounds",
     # NVRTC's wording differs between its releases.
-    r"(kernel\.cu\(\d+\): error):.*": r"\1",
+    r"((?:kernel|cell)\.cu\(\d+\): error):.*": r"\1",
 }
 
 
@@ -22,3 +37,24 @@ def pytest_collectstart(collector: Any) -> None:
     if hasattr(collector, "skip_compare"):
         collector.skip_compare += _NOT_COMPARED
         collector.sanitize_patterns.update(_REWRITES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: Any) -> Generator[None, None, None]:
+    """Fails a cell that the kernel says has failed. nbval sees only tracebacks, and a misused magic shows none."""
+    if not hasattr(item, "raise_cell_error"):
+        return (yield)
+    kernel, replies = item.parent.kernel, []
+    receive = kernel.get_message
+
+    def get_message(stream: str, timeout: float | None = None) -> Any:
+        message = receive(stream, timeout=timeout)
+        if message["msg_type"] == "execute_reply":
+            replies.append(message["content"])
+        return message
+
+    with mock.patch.object(kernel, "get_message", get_message):
+        yield
+    reply = replies[-1] if replies else {"status": "ok"}  # there is none after a timeout
+    if reply["status"] != "ok" and not item.options["check_exception"]:
+        item.raise_cell_error("Cell execution failed", f"{reply.get('ename')}: {reply.get('evalue')}")
