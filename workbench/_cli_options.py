@@ -12,8 +12,12 @@ from ._cases import parameters_of
 from ._model_cases import shape_for
 from ._op import Impl, Op
 from .ops import Builtins
+from .scaffolding import _own_ops
 
-OpNames = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all of them.")]
+OpNames = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[OP]...", help="Built in, or written here by `new`. By default, all the built-in ones."),
+]
 ImplNames = Annotated[list[str] | None, typer.Option("--impl", "-i", help="Only this implementation or peer.")]
 Cases = Annotated[
     list[str] | None, typer.Option("--case", "-c", metavar="NAME=VALUE[,VALUE]", help="Narrow the cases.")
@@ -23,7 +27,7 @@ Models = Annotated[
     typer.Option("--model", "-m", metavar="NAME|PATH", help="Use the shapes of this preset or config.json."),
 ]
 OpsFile = Annotated[
-    Path | None, typer.Option("--file", exists=True, dir_okay=False, help="Take the ops from this Python file.")
+    Path | None, typer.Option("--file", exists=True, help="Take the ops from this Python file or op's folder.")
 ]
 JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Save the results here.")]
 
@@ -48,12 +52,16 @@ def _literal(text: str) -> Any:
 def selected_ops(names: list[str] | None, file: Path | None) -> list[Op]:
     known = Builtins() if file is None else _ops_in(file)
     for name in names or []:
-        if name not in list(known):
+        if name not in known:
             raise ValueError(f"there is no op {name!r}; there are: {', '.join(known)}")
     return [known[name] for name in names or known]
 
 
 def _ops_in(file: Path) -> dict[str, Op]:
+    if (folder := _own_ops.folder_of(file)) is not None:
+        return {folder.name: _own_ops.load(folder)}
+    if file.is_dir():
+        raise ValueError(f"{file} has no {_own_ops.DECLARATION}: give a Python file, or a folder from `workbench new`")
     spec = importlib.util.spec_from_file_location(f"workbench_file_{file.stem}", file)
     if spec is None or spec.loader is None:
         raise ValueError(f"{file} is not a Python file")

@@ -15,6 +15,7 @@ from . import _doctor, _lab
 from ._cases import label
 from ._cli_options import Cases, ImplNames, JsonPath, Models, OpNames, OpsFile, assignments, selected_ops, selections
 from ._saving import save
+from .scaffolding._new import create, next_steps, plan_for
 
 app = typer.Typer(
     help="Check, time and tune GPU kernels.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -51,6 +52,22 @@ def doctor() -> None:
             print(f"{'':28}To get it: {ability.remedy}")
             is_broken |= ability.required
     raise typer.Exit(is_broken)
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Of the op and of its function, such as rms_norm.")],
+    folder: Annotated[
+        Path | None, typer.Option("--dir", file_okay=False, help="Make the op's folder in this one.")
+    ] = None,
+) -> None:
+    """Write a working op to change into your own: reference, kernel, declaration, test and notebook.
+
+    In a checkout of the workbench it follows that layout. Elsewhere it writes one folder, NAME.
+    """
+    plan = plan_for(name, folder, taken=list(wb.ops))
+    print("Wrote", *create(plan), sep="\n  ")
+    print("Next", *next_steps(plan), sep="\n  ")
 
 
 @app.command()

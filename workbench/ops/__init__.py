@@ -5,10 +5,14 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 
 from .._op import Op
+from ..scaffolding import _own_ops
 
 
 class Builtins(Mapping[str, Op]):
-    """Imports an op, and with it Triton, only when it is asked for."""
+    """Imports an op, and with it Triton, only when it is asked for.
+
+    It lists the built-in ops. It also gives, by name alone, an op that `workbench new` wrote in the current folder.
+    """
 
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(module.name for module in pkgutil.iter_modules(__path__) if module.name[0] != "_"))
@@ -17,9 +21,14 @@ class Builtins(Mapping[str, Op]):
         return len(list(iter(self)))
 
     def __getitem__(self, name: str) -> Op:
-        if name not in list(self):
+        if name in list(self):
+            return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        if (folder := _own_ops.find(name)) is None:
             raise KeyError(f"there is no built-in op {name!r}; there are: {', '.join(self)}")
-        return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        return _own_ops.load(folder)
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self) or _own_ops.find(name) is not None
 
     def __repr__(self) -> str:
         return f"<built-in ops: {', '.join(self)}>"

@@ -1,0 +1,1 @@
+"""Write a new op from templates, and find one that was written outside the package."""
