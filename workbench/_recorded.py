@@ -2,18 +2,22 @@
 
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ._cases import Case, label, plain
 from ._fingerprint import fingerprint, source_of
 from ._op import Impl
-from ._saving import load, save
+from ._saving import KINDS, load, save
+from .replaying import GenerationComparison, GraphComparison
 from .timing._bench import timed_source
 from .timing._result import Bench
 from .tuning._result import Sweep
+
+Comparison = TypeVar("Comparison", GraphComparison, GenerationComparison)
 
 
 def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> None:
@@ -23,7 +27,18 @@ def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> N
         save([result], Path(folder) / f"{result.op}-{type(result).__name__.lower()}-{subject}.json")
 
 
+def record_comparison(result: GraphComparison | GenerationComparison) -> None:
+    """As `record`."""
+    if folder := os.environ.get("WORKBENCH_RECORD"):
+        stem, subject = "_".join(re.findall(r"\w+", result.name))[:40], fingerprint(result.name, result.source)[:6]
+        save([result], Path(folder) / f"{stem}-{KINDS[type(result)]}-{subject}.json")
+
+
 def _recordings(kind: type[Bench] | type[Sweep], op: str) -> Iterator[Any]:
+    return (result for result in _of_kind(kind) if result.op == op)
+
+
+def _of_kind(kind: type) -> Iterator[Any]:
     for folder in (Path("recorded"), Path(__file__).with_name("recorded")):
         for path in sorted(folder.glob("*.json")):
             try:
@@ -31,7 +46,7 @@ def _recordings(kind: type[Bench] | type[Sweep], op: str) -> Iterator[Any]:
             except (ValueError, OSError) as error:
                 warnings.warn(f"skipping a recording: {error}", stacklevel=2)
                 continue
-            yield from (r for r in results if type(r) is kind and r.op == op and r.machine.card)
+            yield from (r for r in results if type(r) is kind and r.machine.card)
 
 
 def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Bench | None:
@@ -57,3 +72,11 @@ def recorded_sweep(impls: Sequence[Impl], cases: list[Case], cache: str) -> Swee
         if is_whole and sweep.cache == cache and sources.items() <= sweep.sources.items():
             return dataclasses.replace(sweep, sources=sources, trials=trials)
     return None
+
+
+def recorded_or(empty: Comparison) -> Comparison:
+    """The recording with the same name and source, if there is one."""
+    for result in _of_kind(type(empty)):
+        if (result.name, result.source) == (empty.name, empty.source):
+            return dataclasses.replace(result, recorded=True)
+    return empty

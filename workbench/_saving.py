@@ -1,16 +1,21 @@
-"""Benchmarks and sweeps as versioned JSON. docs/formats.md describes it."""
+"""Results as versioned JSON. docs/formats.md describes it."""
 
 import dataclasses
 import json
+import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from serving_kernels.graphs._sizes import PHASES
 from serving_kernels.runtime._files import write_atomically
 from serving_kernels.runtime._table_format import read_document
 
 from ._machine import Machine
+from .replaying._comparison import GraphComparison, StepTiming
+from .replaying._latencies import GenerationComparison, Generations
 from .timing._floors import Floors
 from .timing._result import Bench, Entrant, Timing
 from .tuning._result import Sweep, Trial
@@ -18,23 +23,27 @@ from .tuning._result import Sweep, Trial
 FORMAT = "kernel-workbench/results"
 VERSION = 1
 
+Result = Bench | Sweep | GraphComparison | GenerationComparison
+KINDS = {Bench: "bench", Sweep: "sweep", GraphComparison: "graphs", GenerationComparison: "generations"}
 
-def save(results: Sequence[Bench | Sweep], path: str | os.PathLike[str]) -> None:
-    rows = [{"kind": type(result).__name__.lower(), **dataclasses.asdict(result)} for result in results]
+
+def save(results: Sequence[Result], path: str | os.PathLike[str]) -> None:
+    rows = [{"kind": KINDS[type(result)], **dataclasses.asdict(result)} for result in results]
     text = json.dumps({"format": FORMAT, "version": VERSION, "results": rows}, separators=(",", ":"))
     # A line for each timing or trial, so that a diff of two runs can be read.
-    write_atomically(Path(path).expanduser(), text.replace('{"impl":', '\n{"impl":').encode() + b"\n")
+    text = re.sub(r'(?={"(?:impl|phase|variant)":)', "\n", text)
+    write_atomically(Path(path).expanduser(), text.encode() + b"\n")
 
 
 def load(path: str | os.PathLike[str]) -> list[Any]:
-    """The `Bench` and `Sweep` results in a file written by their `save` or by `--json`."""
+    """The results in a file written by their `save` or by `--json`."""
     document = read_document(Path(path).expanduser(), FORMAT, VERSION)
     if not isinstance(document.get("results"), list):
         raise ValueError(f"{path}: results must be a list")
-    results = []
+    results, readers = [], {"bench": _bench, "sweep": _sweep, "graphs": _graphs, "generations": _generations}
     for position, row in enumerate(document["results"]):
         try:
-            results.append({"bench": _bench, "sweep": _sweep}[row.pop("kind")](row))
+            results.append(readers[row.pop("kind")](row))
         except KeyError as error:
             raise ValueError(f"{path}: results[{position}] has a missing or unknown {error}") from None
         except (TypeError, AttributeError, ValueError) as error:
@@ -42,13 +51,18 @@ def load(path: str | os.PathLike[str]) -> list[Any]:
     return results
 
 
+def _require_times(name: str, samples: Any, count: int | None = None) -> None:
+    if not samples or not all(isinstance(sample, (int, float)) and 0 < sample < math.inf for sample in samples):
+        raise ValueError(f"{name} must be a list of times")
+    if count not in (None, len(samples)):
+        raise ValueError(f"{name} has {len(samples)} times but must have {count}")
+
+
 def _bench(row: dict[str, Any]) -> Bench:
     timings = [Timing(**timing) for timing in row["timings"]]
     for position, timing in enumerate(timings):
         for name in ("cold", "warm"):
-            samples = getattr(timing, name)
-            if not samples or not all(isinstance(sample, (int, float)) and sample > 0 for sample in samples):
-                raise ValueError(f"timings[{position}].{name} must be a list of times")
+            _require_times(f"timings[{position}].{name}", getattr(timing, name))
     parts: dict[str, Any] = {
         "machine": Machine(**row["machine"]),
         "floors": row["floors"] and Floors(**row["floors"]),
@@ -65,3 +79,32 @@ def _sweep(row: dict[str, Any]) -> Sweep:
         "recorded": row["recorded"] and _sweep(row["recorded"]),
     }
     return Sweep(**row | parts)
+
+
+def _graphs(row: dict[str, Any]) -> GraphComparison:
+    timings = [StepTiming(**timing) for timing in row["timings"]]
+    for position, timing in enumerate(timings):
+        if timing.phase not in PHASES:
+            raise ValueError(f"timings[{position}].phase must be {' or '.join(PHASES)}")
+        for name in ("off", "on"):
+            _require_times(f"timings[{position}].{name}", getattr(timing, name), len(timings[0].off))
+    parts: dict[str, Any] = {"machine": Machine(**row["machine"]), "timings": timings}
+    return GraphComparison(**row | parts)
+
+
+def _generations(row: dict[str, Any]) -> GenerationComparison:
+    timings = [Generations(**timing) for timing in row["timings"]]
+    for position, timing in enumerate(timings):
+        counts = timing.counts
+        if (
+            len(counts) < 2
+            or counts != sorted(counts, reverse=True)
+            or any(type(n) is not int or n < 1 for n in counts)
+        ):
+            raise ValueError(f"timings[{position}].counts must be two or more numbers of requests, never rising")
+        if not timing.waits or len(timing.waits) != len(timings[0].waits):
+            raise ValueError(f"timings[{position}].waits must have a list for each round")
+        for waits in timing.waits:
+            _require_times(f"a round of timings[{position}].waits", waits, len(counts))
+    parts: dict[str, Any] = {"machine": Machine(**row["machine"]), "timings": timings}
+    return GenerationComparison(**row | parts)

@@ -1,0 +1,147 @@
+"""Run a step on any number of tokens, through graphs captured at a few."""
+
+import bisect
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+from .. import _arguments as check
+from ._capture import CaptureError
+from ._inputs import Inputs
+from ._policy import GraphPolicy
+from ._replay import Recorder, is_capturing, on_capture_path
+from ._results import batched_leaves
+from ._sizes import PHASES, capture_sizes
+
+
+class GraphRunner:
+    """Captures `function(**inputs, live_tokens=count)` at each size, and is then called with the inputs by name.
+
+    Each input has a row for each token, and `count` is an int32 tensor of one element on their device. A batch is
+    padded to the next size, and runs eagerly above the largest. Warm-up and capture see only padding and a count of 0.
+
+    examples: give each input's dtype, device and row shape. Their contents and number of rows do not matter.
+    sizes: the sizes, or the largest of `capture_sizes`.
+    policy: if it turns graphs off for `phase`, nothing is captured and every call is eager.
+    padding: what an input's padding rows hold, if not 0.
+    copy: False returns views, which the next call overwrites.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        examples: Mapping[str, torch.Tensor],
+        sizes: int | Iterable[int],
+        *,
+        policy: GraphPolicy | None = None,
+        phase: str | None = None,
+        padding: Mapping[str, float] | None = None,
+        copy: bool = True,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"function is {type(function).__name__} but must be callable")
+        _refuse_nesting()
+        self._function, self._copy, self._sizes = function, copy, _chosen(sizes, policy, phase)
+        self._inputs = Inputs(examples, {} if padding is None else padding)
+        self._device = device = self._inputs.device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._buffers = self._inputs.buffers(max(self._sizes, default=0))
+        with torch.inference_mode(False):
+            self._live, self._count = torch.zeros(1, dtype=torch.int32, device=device), 0
+        self._lock = threading.Lock()
+        if self._sizes:
+            with torch.no_grad():
+                self._capture_all()
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Those that batches are padded to, ascending. There are none if the policy turns graphs off."""
+        return self._sizes
+
+    @property
+    def uses_graphs(self) -> bool:
+        """False without sizes, and on a CPU, where a padded call of the function stands in for a replay."""
+        return bool(self._sizes) and self._stream is not None
+
+    def __call__(self, /, **inputs: torch.Tensor) -> Any:
+        rows = self._inputs.rows_of(inputs)
+        _refuse_nesting()
+        # Eager calls take their turn too: they share the count, and the function's own state, with the graphs.
+        with self._lock, torch.no_grad():
+            self._follow_current_stream()
+            if rows != self._count:
+                self._count = -1  # unknown, should the next line be interrupted
+                self._live.fill_(rows)
+                self._count = rows
+            if self._sizes and rows <= self._sizes[-1]:
+                return self._replay(inputs, rows, self._sizes[bisect.bisect_left(self._sizes, rows)])
+            if self._stream is None:
+                return self._function(**inputs, live_tokens=self._live)
+            with torch.cuda.device(self._device.index):
+                return self._function(**inputs, live_tokens=self._live)
+
+    def _replay(self, inputs: dict[str, torch.Tensor], rows: int, size: int) -> Any:
+        for name, buffer in self._buffers.items():
+            buffer[:rows].copy_(inputs[name])
+            if rows < size:
+                buffer[rows:size].fill_(self._inputs.padding[name])
+        replay, leaves, nesting = self._graphs[size]
+        replay()
+        if rows < size:
+            leaves = [leaf[:rows] if cut else leaf for leaf, cut in zip(leaves, self._batched, strict=True)]
+        if self._copy:
+            leaves = [None if leaf is None else leaf.clone() for leaf in leaves]
+        return nesting.unflatten(leaves)
+
+    def _follow_current_stream(self) -> None:
+        if self._stream is None or torch._C._cuda_getCurrentRawStream(self._device.index) == self._stream.cuda_stream:
+            return
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_stream(self._stream)  # which may still be using the buffers and the pool
+        for tensor in (self._live, *self._buffers.values()):
+            tensor.record_stream(stream)
+        self._stream = stream
+
+    def _work(self, size: int) -> Callable[[], Any]:
+        inputs = {name: buffer[:size] for name, buffer in self._buffers.items()}
+        return functools.partial(self._function, **inputs, live_tokens=self._live)
+
+    def _capture_all(self) -> None:
+        self._recorder, self._graphs, results = Recorder(self._device), {}, {}
+        versions = {name: (t, t._version) for name, t in (self._buffers | {"live_tokens": self._live}).items()}
+        for size in reversed(self._sizes):  # the smaller then fit in the memory that the largest has taken
+            try:
+                replay, results[size] = self._recorder.record(self._work(size))
+            except CaptureError as error:
+                raise CaptureError(
+                    f"the function ran at {size} rows, but {error}. While is_capturing(), it must not wait for the "
+                    "GPU, as .item(), .tolist() and a branch on a tensor do"
+                ) from error.__cause__
+            self._graphs[size] = (replay, *tree_flatten(results[size]))
+            if written := [name for name, (tensor, version) in versions.items() if tensor._version != version]:
+                raise ValueError(f"the function writes to {written[0]}, which is the runner's own; return a new tensor")
+        if len(results) == 1 and size > 1:
+            with torch.cuda.device(self._device if self.uses_graphs else -1):
+                results[size - 1] = on_capture_path(self._work(size - 1))
+        self._batched = batched_leaves(results, self._device)
+
+
+def _chosen(sizes: int | Iterable[int], policy: GraphPolicy | None, phase: str | None) -> tuple[int, ...]:
+    if policy is not None and not isinstance(policy, GraphPolicy):
+        raise TypeError(f"policy is {type(policy).__name__} but must be a GraphPolicy")
+    if phase is not None or policy is not None:
+        check.one_of("phase", phase, PHASES)
+    phase = phase or "decode"
+    if not isinstance(sizes, Iterable):
+        sizes = capture_sizes(check.integer("sizes", sizes, 1), phase=phase)
+    ascending = sorted({check.integer("a size in sizes", size, 1) for size in sizes})
+    return tuple(ascending) if policy is None or policy.enabled(phase) else ()
+
+
+def _refuse_nesting() -> None:
+    if is_capturing() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        raise RuntimeError("a GraphRunner cannot be used inside a capture; call its function there instead")
