@@ -1,0 +1,175 @@
+"""Stand-ins for SGLang's routers and its `moe_align_block_size`."""
+
+import functools
+
+import torch
+
+from .. import _arguments as check
+from ..moe.align import align_blocks
+from ..moe.align._types import MOST_EXPERTS
+from ..moe.postprocess import PostProcess
+from ..moe.route import topk_route
+from ._alignment import resized
+from ._routing import biased_logits, same_tokens, shaped, unit_stride
+
+__all__ = ["biased_grouped_topk", "moe_align_block_size", "moe_fused_gate"]
+
+# What `topk_route` adds to the sum that it divides by.
+_OUR_EPSILON = 1e-20
+# Its checks would otherwise be a large share of a call's host time.
+_cached_post = functools.lru_cache(maxsize=64, typed=True)(PostProcess)
+
+
+def moe_fused_gate(
+    scores: torch.Tensor,
+    bias: torch.Tensor | None,
+    topk: int,
+    scoring_func: str = "sigmoid",
+    num_fused_shared_experts: int = 0,
+    renormalize: bool = True,
+    routed_scaling_factor: float | None = 1.0,
+    apply_routed_scaling_factor_on_output: bool | None = False,
+    moe_softcapping: float = 0.0,
+    num_expert_group: int = 1,
+    topk_group: int = 1,
+    *,
+    bias_alt: torch.Tensor | None = None,
+    input_ids: torch.Tensor | None = None,
+    bias_alt_token_id: int | None = None,
+    num_token_non_padded: torch.Tensor | None = None,
+    renormalize_epsilon: float = 0.0,
+    packed_out: torch.Tensor | None = None,
+    sqrtsoftplus_log1p: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights and ids, [tokens, topk], of which the last `num_fused_shared_experts` columns are shared experts.
+
+    A softmax's bias joins the capped logits; any other changes the choice only. `sqrtsoftplus_log1p` chooses
+    between two ways to round one function, and both are served by the same kernel.
+    """
+    scores, scoring, softcap = unit_stride(scores), scoring_func.lower(), 0.0
+    if scoring == "softmax":
+        softcap = abs(moe_softcapping)  # SGLang caps no other scoring
+        if num_expert_group > 1:
+            raise NotImplementedError("num_expert_group above 1 is not supported with scoring_func='softmax'")
+    elif bias is None:
+        raise ValueError(f"bias is None, which needs scoring_func='softmax', not {scoring_func!r}")
+    routed = topk - num_fused_shared_experts
+    if routed < 1:
+        raise ValueError(f"topk is {topk} but must exceed num_fused_shared_experts, {num_fused_shared_experts}")
+    if packed_out is not None:
+        shaped("packed_out", packed_out, (scores.shape[0], topk), scores.device)
+        check.one_of("packed_out.dtype", packed_out.dtype, (torch.int32,))
+    if input_ids is not None:
+        if bias is None or bias_alt is None or bias_alt_token_id is None:
+            raise ValueError("input_ids needs bias, bias_alt and bias_alt_token_id")
+        shaped("input_ids", input_ids, (scores.shape[0],), scores.device)
+        shaped("bias_alt", bias_alt, bias.shape, scores.device)
+
+    factor = 1.0 if routed_scaling_factor is None else routed_scaling_factor
+    scale = factor if apply_routed_scaling_factor_on_output else 1.0
+    own_divisor = renormalize and renormalize_epsilon > 0 and renormalize_epsilon != _OUR_EPSILON
+    post = None
+    if num_fused_shared_experts or num_token_non_padded is not None:
+        # The caller scales the layer's output if the router does not, and that must cancel for shared experts.
+        weight = 1.0 if apply_routed_scaling_factor_on_output or not factor else 1 / factor
+        build = _cached_post if num_token_non_padded is None and not torch.compiler.is_compiling() else PostProcess
+        post = build(live_tokens=num_token_non_padded, shared_experts=num_fused_shared_experts, shared_weight=weight)
+
+    def route(bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        logits, cap = scores, softcap
+        if scoring == "softmax" and bias is not None:
+            logits, cap, bias = biased_logits(scores, softcap, "bias", bias), 0.0, None
+        return topk_route(
+            logits,
+            routed,
+            scoring=scoring,
+            bias=bias,
+            groups=num_expert_group if num_expert_group > 1 else 1,
+            top_groups=topk_group if num_expert_group > 1 else 1,
+            renormalize=renormalize and not own_divisor,
+            scale=1.0 if own_divisor else scale,
+            softcap=cap,
+            post=post,
+        )[:2]
+
+    weights, ids = route(bias)
+    if input_ids is not None:
+        assert bias_alt_token_id is not None
+        other_weights, other_ids = route(bias_alt)
+        other = (input_ids == bias_alt_token_id)[:, None]
+        weights, ids = torch.where(other, other_weights, weights), torch.where(other, other_ids, ids)
+    if own_divisor:
+        picked = weights[:, :routed]
+        picked.div_(picked.sum(1, keepdim=True) + renormalize_epsilon).mul_(scale)
+    if packed_out is not None:
+        packed_out.copy_(weights.bfloat16().view(torch.int16)).bitwise_and_(0xFFFF).add_(ids, alpha=1 << 16)
+    return weights, ids
+
+
+def biased_grouped_topk(
+    hidden_states: torch.Tensor,
+    gating_output: torch.Tensor,
+    correction_bias: torch.Tensor,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int | None = None,
+    topk_group: int | None = None,
+    num_fused_shared_experts: int = 0,
+    routed_scaling_factor: float | None = None,
+    apply_routed_scaling_factor_on_output: bool | None = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`moe_fused_gate` with sigmoid scores."""
+    same_tokens(hidden_states, gating_output)
+    if correction_bias.dim() == 2:
+        raise NotImplementedError("correction_bias has a row for each token, but only [experts] is supported")
+    if topk_group is None and (num_expert_group or 1) > 1:
+        raise ValueError(f"topk_group is None but is needed to choose among {num_expert_group} groups")
+    return moe_fused_gate(
+        gating_output,
+        correction_bias,
+        topk,
+        num_fused_shared_experts=num_fused_shared_experts,
+        renormalize=renormalize,
+        routed_scaling_factor=routed_scaling_factor,
+        apply_routed_scaling_factor_on_output=apply_routed_scaling_factor_on_output,
+        num_expert_group=1 if num_expert_group is None else num_expert_group,
+        topk_group=1 if topk_group is None else topk_group,
+    )
+
+
+def moe_align_block_size(
+    topk_ids: torch.Tensor,
+    block_size: int,
+    num_experts: int,
+    ignore_invalid_expert: bool = False,
+    *,
+    return_inactive_prefix_count: bool = False,
+    pad_expert_ids: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """`sorted_token_ids`, `expert_ids` and `num_tokens_post_pad`.
+
+    Slots with id -1 come first, in blocks of expert -1, unless `ignore_invalid_expert` drops them.
+    `return_inactive_prefix_count` appends the number of those blocks to the count.
+    """
+    check.tensor("topk_ids", topk_ids, check.INTEGERS, (2,))
+    buckets, count = check.integer("num_experts", num_experts, 1) + 1, topk_ids.numel()
+    if buckets > MOST_EXPERTS:
+        raise NotImplementedError(f"num_experts is {num_experts} but at most {MOST_EXPERTS - 1} are supported")
+    if not ignore_invalid_expert:
+        # One bucket more, which stays empty, makes our buffers as long as SGLang's, so that they need no copy.
+        alignment = align_blocks(topk_ids + 1, min(buckets + 1, MOST_EXPERTS), block_size)
+    elif return_inactive_prefix_count or pad_expert_ids:
+        raise ValueError("ignore_invalid_expert excludes return_inactive_prefix_count and pad_expert_ids")
+    else:
+        alignment = align_blocks(topk_ids, num_experts, block_size)
+
+    length = count * block_size if count < buckets else count + buckets * (block_size - 1)
+    slots, experts = resized(alignment, -(-length // 4) * 4, block_size, filler=count)
+    total = alignment.padded_count
+    if return_inactive_prefix_count:
+        total = torch.cat([total, (experts == 0).sum(0, keepdim=True, dtype=torch.int32)])
+    if not ignore_invalid_expert:
+        experts.sub_(1)
+    if pad_expert_ids:
+        experts.clamp_(min=-1)
+    return slots, experts, total

@@ -1,0 +1,110 @@
+"""Stand-ins for functions under `vllm.model_executor.layers.fused_moe`."""
+
+import torch
+
+from .. import _arguments as check
+from ..moe.align import align_blocks
+from ..moe.postprocess import PostProcess, topk_postprocess
+from ..moe.route import topk_route
+from ._alignment import resized
+from ._routing import same_tokens, shaped, unit_stride
+
+__all__ = ["fused_topk", "grouped_topk", "moe_align_block_size"]
+
+_SCORINGS = ("softmax", "sigmoid")
+
+
+def grouped_topk(
+    hidden_states: torch.Tensor,
+    gating_output: torch.Tensor,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int = 0,
+    topk_group: int = 0,
+    scoring_func: str = "softmax",
+    routed_scaling_factor: float = 1.0,
+    e_score_correction_bias: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights, always scaled, and ids. The bias changes the choice only; padded rows get weight 0 and id -1."""
+    same_tokens(hidden_states, gating_output)
+    check.one_of("scoring_func", scoring_func, _SCORINGS)
+    if not (num_expert_group and topk_group):
+        raise ValueError(
+            f"num_expert_group is {num_expert_group} and topk_group is {topk_group}, but both need 1 or more"
+        )
+    if is_padding is not None:
+        shaped("is_padding", is_padding, (gating_output.shape[0],), gating_output.device)
+        check.one_of("is_padding.dtype", is_padding.dtype, (torch.bool,))
+    weights, ids, _ = topk_route(
+        unit_stride(gating_output),
+        topk,
+        scoring=scoring_func,
+        bias=e_score_correction_bias,
+        groups=num_expert_group,
+        top_groups=topk_group,
+        renormalize=renormalize,
+        scale=routed_scaling_factor,
+    )
+    if is_padding is not None:
+        padded = is_padding[:, None]
+        weights.masked_fill_(padded, 0)
+        ids.masked_fill_(padded, -1)
+    return weights, ids
+
+
+def fused_topk(
+    hidden_states: torch.Tensor,
+    gating_output: torch.Tensor,
+    topk: int,
+    renormalize: bool,
+    indices_type: torch.dtype | None = None,
+    scoring_func: str = "softmax",
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Weights, ids, and `token_expert_indices`, whose entry [t, j] is j * tokens + t."""
+    same_tokens(hidden_states, gating_output)
+    check.one_of("scoring_func", scoring_func, _SCORINGS)
+    if indices_type not in (None, torch.int32, torch.uint32, torch.int64):
+        raise NotImplementedError(f"indices_type is {indices_type} but only int32, uint32 and int64 are supported")
+    weights, ids, _ = topk_route(gating_output, topk, scoring=scoring_func, renormalize=renormalize)
+    sources = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).as_strided(ids.shape, (1, ids.shape[0]))
+    if indices_type is not None:
+        ids = ids.long() if indices_type == torch.int64 else ids.view(indices_type)
+    return weights, ids, sources.contiguous()
+
+
+def moe_align_block_size(
+    topk_ids: torch.Tensor,
+    block_size: int,
+    num_experts: int,
+    expert_map: torch.Tensor | None = None,
+    pad_sorted_ids: bool = False,
+    ignore_invalid_experts: bool = False,
+    return_scatter_idx: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """`sorted_token_ids`, `expert_ids`, `num_tokens_post_pad` and, if asked for, `scatter_idx`.
+
+    Ids outside [0, num_experts) are dropped. `expert_map` relabels the blocks after the sort; with
+    `ignore_invalid_experts` it maps the ids before it, which drops other ranks' slots.
+    """
+    ids = topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids
+    if expert_map is not None:
+        shaped("expert_map", expert_map, (num_experts,), ids.device)
+        if ignore_invalid_experts:
+            unused_weights = torch.empty_like(ids, dtype=torch.float32)
+            ids = topk_postprocess(unused_weights, ids, PostProcess(to_physical=expert_map)).ids
+        elif return_scatter_idx:
+            raise ValueError("return_scatter_idx with an expert_map needs ignore_invalid_experts")
+
+    alignment, count = align_blocks(ids, num_experts, block_size), ids.numel()
+    length = count * block_size if count < num_experts else count + num_experts * (block_size - 1)
+    if pad_sorted_ids:
+        length = -(-length // block_size) * block_size
+    slots, experts = resized(alignment, length, block_size, filler=count)
+    if expert_map is not None and not ignore_invalid_experts:
+        experts = expert_map[experts]
+    if not return_scatter_idx:
+        return slots, experts, alignment.padded_count
+    kept = ((ids >= 0) & (ids < num_experts)).flatten()
+    scatter_idx = torch.where(kept, torch.arange(count, dtype=torch.int32, device=ids.device), -1)
+    return slots, experts, alignment.padded_count, scatter_idx[:, None]
