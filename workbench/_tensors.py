@@ -51,6 +51,20 @@ def map_distinct(function: Callable[[str, torch.Tensor], torch.Tensor], value: A
     return map_tensors(once, value)
 
 
+def copies_on(device: str, value: Any) -> Any:
+    """`value` with its tensors copied. Views keep their strides and offsets, and go on sharing their memory."""
+    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+
+    def copied(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        if (key := (tensor.device, storage.data_ptr())) not in storages:
+            storages[key] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
+        empty = torch.empty(0, dtype=tensor.dtype, device=device)
+        return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return map_distinct(copied, value)
+
+
 def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(offset + span(shape, strides), dtype=dtype, device="meta").as_strided(shape, strides, offset)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 
-def _widen(value: Any) -> Any:
+def widened(value: Any) -> Any:
     if not isinstance(value, TensorHandle) or value.dtype.scalar != tl.bfloat16:
         return value
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -28,15 +28,15 @@ def _narrow(values: np.ndarray) -> Any:
 def _cast(original: Callable[..., Any]) -> Callable[..., Any]:
     def cast(builder: Any, source: Any, target: Any) -> Any:
         if target.scalar == tl.bfloat16:
-            return _narrow(_widen(source).data)
-        return original(builder, _widen(source), target)
+            return _narrow(widened(source).data)
+        return original(builder, widened(source), target)
 
     return cast
 
 
 def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
     def operate(builder: Any, first: Any, *rest: Any) -> Any:
-        result = original(builder, _widen(first), *map(_widen, rest))
+        result = original(builder, widened(first), *map(widened, rest))
         if result.data.dtype == np.bool_:
             return TensorHandle(result.data, tl.int1)
         return _narrow(result.data) if first.dtype.scalar == tl.bfloat16 else result

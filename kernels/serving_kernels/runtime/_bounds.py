@@ -5,59 +5,96 @@ from typing import Any
 
 import numpy as np
 import torch
-from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from ._spans import span
+
+# Is told of each access before it is checked: "loads", "stores" or "updates", the pointers, and which are not masked.
+Watcher = Callable[[str, Any, np.ndarray], None]
+
+# The builder's methods that make pointers from pointers.
+_DERIVING = ("addptr", "splat", "unsplat", "broadcast", "expand_dims", "reshape", "trans", "bitcast")
 
 
-class _Bounds:
+class OutOfBounds(IndexError):
+    """Raised before the access is made."""
+
+
+class Bounds:
     def __init__(self, kernel: str, tensors: dict[str, torch.Tensor]) -> None:
-        self.kernel, self.tensors, self.enforced = kernel, tensors, True
-        self.spans = {name: (t.data_ptr(), t.data_ptr() + _span(t) * t.itemsize) for name, t in tensors.items()}
+        self.kernel, self.tensors, self._enforced = kernel, tensors, True
+        self._sizes = {name: span(t.shape, t.stride()) for name, t in tensors.items()}
+        self._spans = {n: (t.data_ptr(), t.data_ptr() + self._sizes[n] * t.itemsize) for n, t in tensors.items()}
+        self._watcher: Watcher | None = None
 
-    def check(self, verb: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
-        addresses = pointers.data.astype(np.int64)
-        if mask is not None:
-            addresses = addresses[np.broadcast_to(mask.data, addresses.shape).astype(bool)]
-        for start, end in self.spans.values():
+    def nearest(self, address: int) -> str:
+        return min(self._spans, key=lambda n: max(self._spans[n][0] - address, address + 1 - self._spans[n][1], 0))
+
+    def _reachable(self, origin: str | None) -> list[tuple[int, int]]:
+        if origin is None:
+            return list(self._spans.values())
+        storage = self.tensors[origin].untyped_storage().data_ptr()
+        return [self._spans[n] for n, t in self.tensors.items() if t.untyped_storage().data_ptr() == storage]
+
+    def _check(self, verb: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
+        shape, origin = pointers.data.shape, getattr(pointers, "origin", None)
+        active = np.ones(shape, bool) if mask is None else np.broadcast_to(mask.data, shape).astype(bool)
+        if self._watcher is not None:
+            self._watcher(verb, pointers, active)
+        addresses = pointers.data.astype(np.int64)[active]
+        for start, end in self._reachable(origin):
             addresses = addresses[(addresses < start) | (addresses >= end)]
             if not addresses.size:
                 return
-        if self.enforced:
-            address = int(addresses[0])
-            name = min(self.spans, key=lambda n: min(abs(address - edge) for edge in self.spans[n]))
-            tensor = self.tensors[name]
-            raise IndexError(
-                f"out of bounds: program {program} of {self.kernel} {verb} element "
-                f"{(address - tensor.data_ptr()) // tensor.itemsize} of {name}, which spans {_span(tensor)}"
+        if self._enforced or origin is not None:
+            name = origin or self.nearest(int(addresses[0]))
+            element = (int(addresses[0]) - self._spans[name][0]) // self.tensors[name].itemsize
+            raise OutOfBounds(
+                f"out of bounds: program {program} of {self.kernel} {verb} element {element} of {name}, "
+                f"which spans {self._sizes[name]}"
             )
 
+    def enforce(self, patches: Any) -> None:
+        def guard(name: str, verb: str, pointers_at: int, mask_at: int | None) -> None:
+            original: Callable[..., Any] = getattr(InterpreterBuilder, name)
 
-def _span(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return last + 1 if tensor.numel() else 0
+            def access(builder: Any, *args: Any, **kwargs: Any) -> Any:
+                self._check(verb, args[pointers_at], None if mask_at is None else args[mask_at], builder.grid_idx)
+                return original(builder, *args, **kwargs)
 
+            patches.set_attr(InterpreterBuilder, name, access)
 
-def enforce(patches: Any, kernel: str, tensors: dict[str, torch.Tensor]) -> None:
-    bounds = _Bounds(kernel, tensors)
+        guard("create_masked_load", "loads", 0, 1)
+        guard("create_masked_store", "stores", 0, 2)
+        guard("create_atomic_rmw", "updates", 1, 3)
+        guard("create_atomic_cas", "updates", 0, None)
 
-    def guard(name: str, verb: str, pointers_at: int, mask_at: int | None) -> None:
-        original: Callable[..., Any] = getattr(InterpreterBuilder, name)
+        to_pointer = InterpreterBuilder.create_int_to_ptr
 
-        def access(builder: Any, *args: Any, **kwargs: Any) -> Any:
-            bounds.check(verb, args[pointers_at], None if mask_at is None else args[mask_at], builder.grid_idx)
-            return original(builder, *args, **kwargs)
+        def follow_address(builder: Any, *args: Any) -> Any:
+            # A kernel that makes pointers from integers may reach tensors that it was not passed.
+            self._enforced = False
+            return to_pointer(builder, *args)
 
-        patches.set_attr(InterpreterBuilder, name, access)
+        patches.set_attr(InterpreterBuilder, "create_int_to_ptr", follow_address)
 
-    guard("create_masked_load", "loads", 0, 1)
-    guard("create_masked_store", "stores", 0, 2)
-    guard("create_atomic_rmw", "updates", 1, 3)
-    guard("create_atomic_cas", "updates", 0, None)
+    def watch(self, patches: Any, watcher: Watcher, arguments: dict[str, Any]) -> None:
+        """Also has each pointer carry the `origin` of its argument, which then is all that it may reach."""
+        self._watcher = watcher
+        for name, handle in arguments.items():
+            handle.origin = name
 
-    to_pointer = InterpreterBuilder.create_int_to_ptr
+        def deriving(original: Callable[..., Any]) -> Callable[..., Any]:
+            def derive(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                source = next((arg for arg in args if isinstance(arg, TensorHandle)), None)
+                if hasattr(source, "origin"):
+                    result.origin = source.origin
+                return result
 
-    def follow_address(builder: Any, *args: Any) -> Any:
-        # A kernel that makes pointers from integers may reach tensors that it was not passed.
-        bounds.enforced = False
-        return to_pointer(builder, *args)
+            return derive
 
-    patches.set_attr(InterpreterBuilder, "create_int_to_ptr", follow_address)
+        for name in _DERIVING:
+            patches.set_attr(
+                InterpreterBuilder, f"create_{name}", deriving(getattr(InterpreterBuilder, f"create_{name}"))
+            )

@@ -9,7 +9,9 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import linecache
 import threading
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -36,11 +38,54 @@ def is_on_cpu(values: Iterable[Any]) -> bool:
 
 
 def named_tensors(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, value) for name, value in flattened(named) if isinstance(value, torch.Tensor))
+
+
+def flattened(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
+    """With each tuple, Python's or Triton's, replaced by its items: `out.ids`, or `strides[0]`."""
     for name, value in named:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, (tuple, tl.tuple)):
+            fields = (
+                getattr(value.type, "fields", None) if isinstance(value, tl.tuple) else getattr(value, "_fields", None)
+            )
+            names = [f"{name}.{field}" for field in fields] if fields else [f"{name}[{i}]" for i in range(len(value))]
+            yield from flattened(zip(names, value, strict=True))
+        else:
             yield name, value
-        elif isinstance(value, tuple):
-            yield from named_tensors((f"{name}[{i}]", item) for i, item in enumerate(value))
+
+
+class Programs:
+    """One launch, whose programs can be run in any order."""
+
+    def __init__(self, kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        kwargs = {k: v for k, v in kwargs.items() if k in kernel.arg_names or k not in _LAUNCH_OPTIONS}
+        bound = inspect.signature(kernel.fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        self._kernel, self._arguments = kernel, bound.arguments
+        self.name: str = kernel.fn.__name__
+        self.grid: tuple[int, ...] = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
+        self.bounds = _bounds.Bounds(self.name, dict(named_tensors(bound.arguments.items())))
+
+    def indices(self) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*map(range, self.grid))
+
+    def run(self, indices: Iterable[tuple[int, ...]], watcher: _bounds.Watcher | None = None) -> None:
+        constants = {parameter.name for parameter in self._kernel.params if parameter.is_constexpr}
+        with _interpreted_language() as patches:
+            self.bounds.enforce(patches)
+            values = {k: v if k in constants else _as_value(v) for k, v in self._arguments.items()}
+            if watcher is not None:
+                pointers = {k: v.handle for k, v in flattened(values.items()) if k in self.bounds.tensors}
+                self.bounds.watch(patches, watcher, pointers)
+            program = _as_python(self._kernel)
+            interpreter.interpreter_builder.set_grid_dim(*self.grid)
+            try:
+                for index in indices:
+                    interpreter.interpreter_builder.set_grid_idx(*index)
+                    program(**values)
+            except _bounds.OutOfBounds as error:
+                error.args = (f"{error}, {_place_of(error)}",)
+                raise
 
 
 def run(
@@ -50,21 +95,21 @@ def run(
     kwargs: dict[str, Any],
     on_launch: Callable[[str, tuple[int, ...]], None] | None,
 ) -> None:
-    kwargs = {k: v for k, v in kwargs.items() if k in kernel.arg_names or k not in _LAUNCH_OPTIONS}
-    bound = inspect.signature(kernel.fn).bind(*args, **kwargs)
-    bound.apply_defaults()
-    sizes = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
+    programs = Programs(kernel, grid, args, kwargs)
     if on_launch is not None:
-        on_launch(kernel.fn.__name__, sizes)
-    constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
-    with _interpreted_language() as patches:
-        _bounds.enforce(patches, kernel.fn.__name__, dict(named_tensors(bound.arguments.items())))
-        values = {k: v if k in constants else _as_value(v) for k, v in bound.arguments.items()}
-        program = _as_python(kernel)
-        interpreter.interpreter_builder.set_grid_dim(*sizes)
-        for index in itertools.product(*map(range, sizes)):
-            interpreter.interpreter_builder.set_grid_idx(*index)
-            program(**values)
+        on_launch(programs.name, programs.grid)
+    programs.run(programs.indices())
+
+
+def written_function(code: types.CodeType) -> types.FunctionType | None:
+    """The user's kernel or helper that the interpreter runs as `code`. None for Triton's own, and for plain Python."""
+    found = next((function for function, rewritten in _rewritten.items() if rewritten is code), None)
+    return None if found is None or found.__module__.startswith("triton.") else found
+
+
+def _place_of(error: Exception) -> str:
+    code, line = [(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__) if written_function(f.f_code)][-1]
+    return f"at line {line}: {linecache.getline(code.co_filename, line).strip()}"
 
 
 def _as_value(argument: Any) -> Any:

@@ -1,0 +1,170 @@
+"""Follow a program through `sys.settrace`, and keep a step for each statement."""
+
+import ast
+import inspect
+import itertools
+import sys
+import textwrap
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from serving_kernels.runtime._arithmetic import widened
+from serving_kernels.runtime._interpreter import Programs, flattened, written_function
+
+from ._result import Access, Pointers, Source, Step
+
+MOST_ELEMENTS = 2**24
+_MOST_VISITS_A_STEP = 32
+
+
+class _Cut(BaseException):
+    """Ends the program, which may well be one that never would."""
+
+
+@dataclass
+class _Function:
+    name: str
+    source: Source
+    statements: dict[int, tuple[int, int]]  # for each line, the first and last of its statement
+
+
+@dataclass
+class _Frame:
+    function: _Function
+    statement: tuple[int, int]
+    seen: dict[str, Any] = field(default_factory=dict)  # kept, so that identity shows what has changed
+    values: dict[str, Any] = field(default_factory=dict)
+    dtypes: dict[str, str] = field(default_factory=dict)
+
+
+class Recorder:
+    def __init__(self, programs: Programs, max_steps: int) -> None:
+        self.steps: list[Step] = []
+        self.sources: dict[str, Source] = {}
+        self.cut: str | None = None
+        self._programs, self._max_steps, self._elements = programs, max_steps, 0
+        self._functions: dict[int, tuple[types.CodeType, _Function | None]] = {}
+        self._stack: list[tuple[types.FrameType, _Frame]] = []
+        self._accesses: list[Access] = []
+        self._has_failed, self._visits = False, itertools.count(1)
+
+    def record(self, program: tuple[int, ...]) -> None:
+        """If the program raises, its last step is the statement that did."""
+        previous = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            self._programs.run([program], self._on_access)
+        except _Cut as cut:
+            self.cut = str(cut)
+        finally:
+            sys.settrace(previous)
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        code = frame.f_code
+        if id(code) not in self._functions:
+            written = written_function(code)
+            self._functions[id(code)] = code, None if written is None else self._read(written)
+        if (function := self._functions[id(code)][1]) is None:
+            return None
+        if self._stack:
+            self._keep(calls=function.name)
+        self._stack.append((frame, _Frame(function, function.statements[0])))
+        self._keep()
+        self._stack[-1][1].statement = 0, 0
+        return self._on_event
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        state = self._stack[-1][1]
+        if self._has_failed:
+            return None
+        if (visits := next(self._visits)) > _MOST_VISITS_A_STEP * self._max_steps:  # a loop on one line
+            raise _Cut(f"it stops after {visits - 1:,} lines; raise max_steps to see more")
+        statement = state.function.statements.get(frame.f_lineno, state.statement) if event == "line" else None
+        if event == "exception" and argument[0] is StopIteration:  # how a loop ends
+            return self._on_event
+        # A statement that is spread over lines visits them in any order, and some twice.
+        if statement != state.statement and state.statement != (0, 0):
+            self._has_failed = event == "exception"
+            self._keep(returned=argument if event == "return" else None)
+        if statement is not None:
+            state.statement = statement
+        elif event == "return":
+            self._stack.pop()
+        return self._on_event
+
+    def _on_access(self, verb: str, pointers: Any, active: np.ndarray) -> None:
+        where = self._pointers(pointers)
+        self._accesses.append(Access(where.tensor, where.offsets, verb.removesuffix("s"), active))
+        self._elements += active.size
+
+    def _keep(self, calls: str | None = None, returned: Any = None) -> None:
+        if not self._has_failed:
+            if len(self.steps) == self._max_steps:
+                raise _Cut(f"it stops after {self._max_steps:,} steps; raise max_steps to see more")
+            if self._elements > MOST_ELEMENTS:
+                raise _Cut(f"it stops once its values hold {MOST_ELEMENTS:,} numbers; use smaller blocks")
+        frame, state = self._stack[-1]
+        variables = dict(flattened([*frame.f_locals.items(), *([] if returned is None else [("return", returned)])]))
+        changed = tuple(
+            name for name, value in variables.items() if name not in state.seen or state.seen[name] is not value
+        )
+        state.seen, state.values, state.dtypes = variables, dict(state.values), dict(state.dtypes)
+        for name in changed:
+            state.dtypes.pop(name, None)
+            state.values[name] = self._plain(variables[name])
+            if isinstance(state.values[name], np.ndarray):
+                state.dtypes[name] = str(variables[name].dtype.scalar)
+        (first, last), source = state.statement, state.function.source
+        text = textwrap.dedent("\n".join(source.lines[first - source.first_line : last + 1 - source.first_line]))
+        callers = tuple(caller.function.name for _, caller in self._stack[:-1])
+        accesses, self._accesses = tuple(self._accesses), []
+        self.steps.append(
+            Step(state.function.name, first, last, text, callers, state.values, state.dtypes, changed, accesses, calls)
+        )
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, tl.tensor):
+            self._elements += value.handle.data.size
+            shape = tuple(int(size) for size in value.shape)
+            if value.dtype.scalar.is_ptr():
+                pointers = self._pointers(value.handle)
+                return Pointers(pointers.tensor, _shaped(pointers.offsets, shape))
+            return _shaped(widened(value.handle).data.copy(), shape)
+        value = value.value if isinstance(value, tl.constexpr) else value
+        if value is None or isinstance(value, (bool, int, float, str)):
+            return value
+        return str(value) if isinstance(value, tl.dtype) else getattr(value, "__name__", type(value).__name__)
+
+    def _pointers(self, handle: Any) -> Pointers:
+        addresses, bounds = handle.data.astype(np.int64), self._programs.bounds
+        name = getattr(handle, "origin", None) or bounds.nearest(int(addresses.flat[0]))
+        return Pointers(name, (addresses - bounds.tensors[name].data_ptr()) // bounds.tensors[name].itemsize)
+
+    def _read(self, function: types.FunctionType) -> _Function:
+        lines, first_line = inspect.getsourcelines(function)
+        indent = len(lines[0]) - len(lines[0].lstrip())
+        text = "".join(line[indent:] if line[:indent].isspace() else line for line in lines)
+        statements: dict[int, tuple[int, int]] = {}
+        for node in ast.walk(ast.parse(text)):  # outer statements come first
+            if isinstance(node, ast.stmt):
+                body = getattr(node, "body", None)
+                end = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
+                while end > node.lineno and lines[end - 1].strip()[:1] in ("", "#"):
+                    end -= 1
+                extent = node.lineno + first_line - 1, end + first_line - 1
+                statements.setdefault(0, extent)  # the signature
+                statements |= dict.fromkeys(range(extent[0], extent[1] + 1), extent)
+        name = function.__name__
+        while name in self.sources:  # two helpers of one name
+            name += "'"
+        self.sources[name] = Source(first_line, tuple(text.splitlines()))
+        return _Function(name, self.sources[name], statements)
+
+
+def _shaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The interpreter keeps a scalar in an array of one element."""
+    return array.reshape(shape) if array.size == np.prod(shape) else array

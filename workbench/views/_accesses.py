@@ -1,0 +1,110 @@
+"""Pictures of the elements that a program has loaded, stored or masked off."""
+
+from html import escape
+
+import numpy as np
+
+from serving_kernels.runtime._spans import span
+
+from ..stepping._result import Access, Layout, Trace
+from ._strips import MUTED, strip
+
+_MOST_ROWS, _MOST_COLUMNS, _PIXELS = 16, 128, 640
+# Where a cell stands for several elements or accesses, the later of these wins.
+_COLOURS = {"untouched": "#8882", "masked off": "#eb0", "loaded": "#38d", "stored": "#2a6", "updated": "#a6d"}
+_STATES = {"load": 2, "store": 3, "update": 4}
+_STOPPED = "#e33"
+
+
+def locate(layout: Layout, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Row and column in the tensor seen as a matrix, and whether an offset is an element at all."""
+    shape, rest = layout.shape or (1,), offsets.ravel()
+    strides, index = layout.strides or (1,), [np.zeros_like(rest)] * len(shape)
+    for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):
+        if strides[axis] and shape[axis] > 1:
+            index[axis] = np.clip(rest // strides[axis], 0, shape[axis] - 1)
+            rest = rest - index[axis] * strides[axis]
+    rows = np.zeros_like(rest)
+    for axis in range(len(shape) - 1):
+        rows = rows * shape[axis] + index[axis]
+    return rows, index[-1], (rest == 0) & (0 not in shape)
+
+
+def stopped_access(trace: Trace) -> Access | None:
+    return trace.steps[-1].accesses[-1] if (trace.fault or "").startswith("out of bounds") else None
+
+
+def summary(access: Access, layout: Layout) -> str:
+    active = access.offsets[access.mask]
+    outside = int(((active < 0) | (active >= span(layout.shape, layout.strides))).sum())
+    between = int((~locate(layout, active)[2]).sum()) - outside
+    counts = {"masked off": int((~access.mask).sum()), "between its rows": between, "outside it": outside}
+    return ", ".join(
+        [f"{access.kind}s {active.size} of {access.tensor}", *(f"{n} {k}" for k, n in counts.items() if n)]
+    )
+
+
+class Picture:
+    """Of one tensor. It shows the same rows and columns at every step: those that the program touches."""
+
+    def __init__(self, trace: Trace, name: str) -> None:
+        self._name, self._layout = name, trace.tensors[name]
+        self._stopped = stopped_access(trace)
+        self._accesses = [
+            (position, access, *locate(self._layout, access.offsets))
+            for position, step in enumerate(trace.steps)
+            for access in step.accesses
+            if access.tensor == name
+        ]
+        shape = self._layout.shape or (1,)
+        height, width = int(np.prod(shape[:-1])), shape[-1]
+        rows, columns = (np.concatenate([each[axis][each[4]] for each in self._accesses]) for axis in (2, 3))
+        live = np.concatenate([each[2][each[4] & each[1].mask.ravel()] for each in self._accesses])
+        wanted = np.arange(height) if height <= _MOST_ROWS else np.unique(rows)
+        wanted = np.unique(live) if len(wanted) > _MOST_ROWS and live.size else wanted
+        self._rows, self._rows_left_out = wanted[:_MOST_ROWS], max(0, len(wanted) - _MOST_ROWS)
+        self._start, self._end = 0, width
+        if columns.size and width > _MOST_COLUMNS and 4 * (np.ptp(columns) + 1) < width:
+            self._start, self._end = int(columns.min()), int(columns.max()) + 1
+        self._bin = max(1, -(-(self._end - self._start) // _MOST_COLUMNS))
+
+    def html(self, position: int, everything: bool) -> str:
+        """This step's accesses are strong and earlier ones faint, unless `everything` is to be strong."""
+        cells = np.zeros((2, len(self._rows), -(-(self._end - self._start) // self._bin)), int)
+        strayed = False
+        for at, access, rows, columns, is_element in self._accesses:
+            if at <= position:
+                mask, shown = access.mask.ravel(), is_element & np.isin(rows, self._rows)
+                places = np.searchsorted(self._rows, rows[shown]), (columns[shown] - self._start) // self._bin
+                state = len(_COLOURS) if access is self._stopped else _STATES[access.kind]
+                np.maximum.at(cells[int(everything or at == position)], places, np.where(mask, state, 1)[shown])
+                strayed |= bool((mask & ~is_element).any())
+        strong = np.array([*_COLOURS.values(), _STOPPED])
+        faint = np.array([strong[0], *(f"{colour}5" for colour in strong[1:])])
+        colours = np.where(cells[1] > 0, strong[cells[1]], faint[cells[0]])
+        pixels = min(16, _PIXELS // max(1, cells.shape[2]))
+        lines = [
+            f'<div style="display:flex;line-height:14px"><div style="width:72px;color:#888">{self._label(row)}</div>'
+            f"{strip(own, pixels)}</div>"
+            for row, own in zip(self._rows, colours, strict=True)
+        ]
+        title = f"<b>{escape(self._name)}</b> <span {MUTED}>{self._caption()}</span>"
+        title += f' <span style="color:{_STOPPED}">and addresses that are none of its elements</span>' * strayed
+        return f'<div style="margin-top:6px">{title}{"".join(lines)}</div>'
+
+    def _label(self, row: int) -> str:
+        leading = self._layout.shape[:-1]
+        return f"[{','.join(map(str, np.unravel_index(row, leading)))}]" if leading else ""
+
+    def _caption(self) -> str:
+        parts = [f"{self._layout.dtype} {list(self._layout.shape)}"]
+        if (self._end - self._start,) != (self._layout.shape or (1,))[-1:]:
+            parts.append(f"columns {self._start} to {self._end - 1}")
+        parts += [f"{self._bin} columns a cell"] * (self._bin > 1)
+        parts += [f"{self._rows_left_out} more rows not drawn"] * (self._rows_left_out > 0)
+        return ", ".join(parts)
+
+
+def legend() -> str:
+    keys = [f'<span style="background:{colour}">&emsp;</span> {name}' for name, colour in _COLOURS.items()]
+    return f'<div style="margin-top:6px;color:#888">{" &nbsp; ".join(keys)} &nbsp; (faint: at an earlier step)</div>'

@@ -1,0 +1,14 @@
+"""A row of coloured cells, in HTML that JupyterLab leaves alone in a saved notebook."""
+
+import itertools
+from collections.abc import Iterable
+
+MUTED = 'style="color:#888"'
+
+
+def strip(colours: Iterable[str], pixels: int) -> str:
+    """Neighbours of one colour are one element, which keeps a notebook small."""
+    runs = [(colour, len(list(run))) for colour, run in itertools.groupby(colours)]
+    cells = "".join(f'<div style="width:{n * pixels}px;background:{colour}"></div>' for colour, n in runs)
+    gaps = f";mask:repeating-linear-gradient(90deg,red 0 {pixels - 1}px,#0000 0 {pixels}px)"
+    return f'<div style="display:flex;height:12px;margin:1px 0{gaps}">{cells}</div>'
