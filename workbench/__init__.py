@@ -8,7 +8,7 @@ from ._magics import register_in_running_shell as _register_magics
 from ._model_config import read_model
 from ._op import Impl, Op, Unsupported, op
 from ._saving import load
-from ._verbs import audit, bench, check, sweep
+from ._verbs import audit, bench, check, sweep, tuner
 from .assembling import Assembly, assembly
 from .checking import CheckReport, Mismatch, assert_close
 from .ops import Builtins as _Builtins
@@ -54,4 +54,5 @@ __all__ = [
     "show_source",
     "sweep",
     "trace",
+    "tuner",
 ]

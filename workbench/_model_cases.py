@@ -47,6 +47,10 @@ def shape_for(op: Op, model: Any) -> Case:
     return {name: value for name, value in shape.items() if name in parameters_of(op.cases)}
 
 
+def is_shaped_by_models(op: Op) -> bool:
+    return not _has_own_model(op) and bool(shape_for(op, next(iter(PRESETS))))
+
+
 def _found(model: Any) -> Model | Router:
     if isinstance(model, Model):
         return model

@@ -1,5 +1,10 @@
 """How long-running work reports to whoever is watching."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .tuning._result import Trial
+
 
 class Progress:
     """Ignores it. `views` has one that draws a bar."""
@@ -9,3 +14,6 @@ class Progress:
 
     def advance(self) -> None:
         """One step is done."""
+
+    def note(self, trial: "Trial") -> None:
+        """A sweep has listed this trial, or has its first result."""

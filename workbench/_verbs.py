@@ -1,11 +1,11 @@
-"""`check`, `bench`, `sweep` and `audit`: read the arguments, and hand the work to its package."""
+"""`check`, `bench`, `sweep`, `tuner` and `audit`: read the arguments, and hand the work to its package."""
 
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,11 +20,15 @@ from ._tensors import tensors_in
 from .checking import CheckReport, _check, _sanitizer
 from .checking._examiner import Examiner
 from .checking._saved import load_tensors
+from .isolation import gpu_turn
 from .timing import Bench, _bench
 from .tuning import Audit, Sweep, _audit, _sweep
 from .tuning._store import Store
 from .tuning._sweep_timer import CustomTimer
 from .views._progress import progress_bar
+
+if TYPE_CHECKING:
+    from .panels._tuner import Tuner
 
 PathLike = str | os.PathLike[str]
 
@@ -67,10 +71,11 @@ def check(
     if tool:
         _sanitizer.require(tool)
     isolate = torch.cuda.is_available() if isolate is None else isolate
-    with progress_bar(f"checking {op.name}") as progress:
+    with gpu_turn(), progress_bar(f"checking {op.name}") as progress:
         report = _check.check(impls, cases, config, saved, isolate, thorough, progress)
     if tool:
-        _sanitizer.sanitize(Examiner(impls, saved), cases, config, tool)
+        with gpu_turn():
+            _sanitizer.sanitize(Examiner(impls, saved), cases, config, tool)
         notes.append(f"compute-sanitizer ({tool}) found nothing.")
     return dataclasses.replace(report, notes=notes)
 
@@ -99,7 +104,7 @@ def bench(
     argument.integer("rounds", rounds, 5)
     if not torch.cuda.is_available():
         return _recorded.recorded_bench(impls, cases, cache) or Bench(op.name, this_machine(), cache)
-    with progress_bar(f"timing {op.name}") as progress:
+    with gpu_turn(), progress_bar(f"timing {op.name}") as progress:
         result = _bench.bench(impls, cases, cache, rounds, isolate, progress)
     _recorded.record(result, impls, cases)
     return result
@@ -133,26 +138,38 @@ def sweep(
     timer: `(run, config) -> microseconds`, in place of timing a CUDA graph.
     ray: True spreads the cases over the Ray cluster that this process is connected to.
     """
-    impls = resolve(targets)
+    impls = _to_tune(targets, narrow)
     op = impls[0].op
-    if any(isinstance(target, Op) for target in targets):
-        impls = [impl for impl in impls if impl.space] or impls
-    spaces = {name: narrow.pop(name) for name in list(narrow) if any(name in impl.space for impl in impls)}
-    spaces = {name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()}
-    impls = [with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls]
     cases, cache = cases_of(op, [], narrow), _cache(op, cache)
-    for name, seconds in (("timeout", timeout), ("budget", 1 if budget is None else budget)):
-        if argument.number(name, seconds) <= 0:
-            raise ValueError(f"{name} is {seconds} but must be a positive number of seconds")
+    _require_seconds(timeout=timeout, budget=1 if budget is None else budget)
 
     plan = _sweep.make_plan(impls, cache=cache, timer=timer, where=where, timeout=timeout, thorough=thorough)
-    kept = _sweep.default_store(op.name) if store is None else Store(Path(store).expanduser())
-    with progress_bar(f"sweeping {op.name}") as progress:
+    kept = _store(op, store)
+    with gpu_turn(), progress_bar(f"sweeping {op.name}") as progress:
         result = _sweep.sweep(plan, cases, kept, fresh=fresh, budget=budget, on_ray=ray, progress=progress)
     if not result.best:
         return dataclasses.replace(result, recorded=_recorded.recorded_sweep(impls, cases, cache))
     _recorded.record(result, impls, cases)
     return result
+
+
+def tuner(
+    *targets: Op | Impl,
+    peers: bool = True,
+    timeout: float = 60.0,
+    store: PathLike | None = None,
+    timer: CustomTimer | None = None,
+    **narrow: Any,
+) -> "Tuner":
+    """A panel to check, time and sweep configs from, while the notebook stays usable.
+
+    The arguments are those of `sweep`, and `peers` is as in `bench`. Other keywords set the choices on offer.
+    """
+    from .panels._tuner import Tuner
+
+    impls = _to_tune(targets, narrow)
+    _require_seconds(timeout=timeout)
+    return Tuner(impls, narrow, peers=peers, timeout=timeout, store=_store(impls[0].op, store), timer=timer)
 
 
 def audit(op: Op, table: PathLike | None = None, *, timer: CustomTimer | None = None) -> Audit:
@@ -163,10 +180,30 @@ def audit(op: Op, table: PathLike | None = None, *, timer: CustomTimer | None = 
     """
     if not isinstance(op, Op):
         raise TypeError(f"op is {op!r} but must be an op from @wb.op")
-    with progress_bar(f"auditing {op.name}") as progress:
+    with gpu_turn(), progress_bar(f"auditing {op.name}") as progress:
         return _audit.audit(op, None if table is None else Path(table).expanduser(), progress, timer)
 
 
 def _cache(op: Op, cache: str | None) -> str:
     argument.one_of("cache", cache, ("cold", "warm", None))
     return cache or op.cache
+
+
+def _to_tune(targets: Sequence[Op | Impl], narrow: dict[str, Any]) -> list[Impl]:
+    """Takes the keywords that are config parameters out of `narrow`."""
+    impls = resolve(targets)
+    if any(isinstance(target, Op) for target in targets):
+        impls = [impl for impl in impls if impl.space] or impls
+    spaces = {name: narrow.pop(name) for name in list(narrow) if any(name in impl.space for impl in impls)}
+    spaces = {name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()}
+    return [with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls]
+
+
+def _store(op: Op, path: PathLike | None) -> Store:
+    return _sweep.default_store(op.name) if path is None else Store(Path(path).expanduser())
+
+
+def _require_seconds(**limits: float) -> None:
+    for name, seconds in limits.items():
+        if argument.number(name, seconds) <= 0:
+            raise ValueError(f"{name} is {seconds} but must be a positive number of seconds")

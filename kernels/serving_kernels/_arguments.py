@@ -46,7 +46,7 @@ def mark_written(value: torch.Tensor) -> None:
 
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str = "") -> int:
     """`bound` says where `high` comes from."""
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} is {type(value).__name__} but must be an integer")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} is {value} but must be {low} to {high}" + (f", {bound}" if bound else ""))
@@ -54,7 +54,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str =
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} is {type(value).__name__} but must be a number")
     if not abs(float(value)) <= _LARGEST_FP32:
         raise ValueError(f"{name} is {value} but must be finite in fp32")

@@ -15,6 +15,7 @@ CALLS = {
     "route and post": lambda t, **o: sk.topk_route(
         t["logits"], 2, scoring="sigmoid", bias=t["bias"], groups=2, scale=2.5, post=post_of(t), **o
     ),
+    "route and share": lambda t, **o: sk.topk_route(t["logits"], 2, post=sk.PostProcess(shared_experts=1), **o),
     "route into": lambda t, **o: sk.topk_route(t["logits"], 2, out=(t["weights"], t["ids"]), **o),
     "postprocess": lambda t, **o: sk.topk_postprocess(t["weights"], t["ids"], post_of(t), **o),
     "align": lambda t, **o: sk.align_blocks(t["ids"], 8, 4, **o),

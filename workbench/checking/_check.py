@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._cases import Case, Config, plain
-from .._inputs import small_cases
 from .._op import Impl
 from .._progress import Progress
 from ..isolation import CompilePool, InProcess, Worker, WorkerLost
@@ -39,6 +38,11 @@ def examine(
         raise
 
 
+def small_cases_in(runner: Runner, cases: list[Case]) -> list[Case]:
+    """Asked of the worker: making inputs seeds the process's generators, which a notebook may be using meanwhile."""
+    return [cases[position] for position in runner.call("small_positions", cases)]
+
+
 def compile_ahead(runner: Runner, pool: CompilePool, due: Sequence[tuple[Case, Sequence[tuple[str, Config]]]]) -> None:
     """For a thorough check, in which each layout may need its own code."""
     launches = []
@@ -58,13 +62,13 @@ def check(
     progress: Progress,
 ) -> CheckReport:
     op, on_gpu = impls[0].op, torch.cuda.is_available()
-    runnable = cases if on_gpu or saved else small_cases(op, cases)
-    outcomes = [
-        Outcome(impl.name, plain(case), "too large") for case in cases if case not in runnable for impl in impls
-    ]
     examiner = Examiner(impls, saved)
     with Worker(examiner) if isolate else InProcess(examiner) as runner:
         machine = runner.call("machine")
+        runnable = cases if on_gpu or saved else small_cases_in(runner, cases)
+        outcomes = [
+            Outcome(impl.name, plain(case), "too large") for case in cases if case not in runnable for impl in impls
+        ]
 
         def run(impl: Impl, case: Case, limited: bool) -> Outcome:
             try:

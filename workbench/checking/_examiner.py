@@ -11,7 +11,7 @@ from serving_kernels import runtime
 
 from .._cases import Case, Config, label, plain
 from .._fingerprint import loaded_code, specification_of
-from .._inputs import TooLarge, make_inputs
+from .._inputs import TooLarge, make_inputs, small_cases
 from .._machine import DEFAULT_ARCH, Machine, this_machine
 from .._op import Impl, Inputs, Unsupported
 from ._layouts import AS_GIVEN, LAYOUTS, Guarded, stand_ins
@@ -44,6 +44,9 @@ class Examiner:
 
     def machine(self) -> Machine:
         return this_machine()
+
+    def small_positions(self, cases: list[Case]) -> list[int]:
+        return list(map(cases.index, small_cases(self.op, cases)))
 
     def inputs(self, case: Case, seed: int = 0) -> Inputs:
         inputs = make_inputs(self.op, case, seed)

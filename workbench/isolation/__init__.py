@@ -2,6 +2,7 @@
 
 from ._compile_pool import CompilePool
 from ._pickling import dumps
+from ._turns import gpu_turn
 from ._worker import InProcess, Worker, WorkerLost
 
-__all__ = ["CompilePool", "InProcess", "Worker", "WorkerLost", "dumps"]
+__all__ = ["CompilePool", "InProcess", "Worker", "WorkerLost", "dumps", "gpu_turn"]

@@ -1,6 +1,7 @@
 """Compile many launches side by side, into the disk caches that the real launches will read."""
 
 import contextlib
+import contextvars
 import os
 import queue
 import time
@@ -55,7 +56,8 @@ class CompilePool:
 
         with ThreadPoolExecutor(size) as threads:
             try:
-                list(threads.map(drain, self._workers[:size]))
+                for task in [threads.submit(contextvars.copy_context().run, drain, w) for w in self._workers[:size]]:
+                    task.result()
             finally:
                 deadline = 0  # after an interrupt, the threads stop at their next launch
 

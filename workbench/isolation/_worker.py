@@ -7,11 +7,13 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import types
 from typing import Any, Self
 
 from ._pickling import dumps
 from ._serve import serve
+from ._turns import POLL_SECONDS, raise_if_cancelled
 
 _starting = threading.Lock()
 
@@ -43,7 +45,9 @@ class _Process:
         self._process = context.Process(target=serve, args=(theirs, self.surroundings[0]), daemon=True)
         with _starting:
             # multiprocessing would run the user's script again in the child. The op travels by value instead.
-            main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+            main = sys.modules["__main__"]
+            if getattr(main, "__file__", None) or getattr(main, "__spec__", None):  # a notebook has neither
+                sys.modules["__main__"] = types.ModuleType("__main__")
             try:
                 self._process.start()
             finally:
@@ -70,9 +74,13 @@ class _Process:
 
     def _exchange(self, request: bytes, timeout: float | None) -> tuple[str, Any]:
         try:
+            raise_if_cancelled()
             self._connection.send_bytes(request)
-            if not self._connection.poll(timeout):
-                raise WorkerLost("hang", f"no answer within {timeout:g} s")
+            sent = time.monotonic()
+            while not self._connection.poll(POLL_SECONDS):
+                raise_if_cancelled()
+                if timeout is not None and time.monotonic() - sent > timeout:
+                    raise WorkerLost("hang", f"no answer within {timeout:g} s")
             return pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             self._process.join(5)

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import pickle
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from .._inputs import small_cases
 from .._machine import Machine
 from ..isolation import dumps
 from ._searcher import Plan, Searcher
@@ -26,7 +28,7 @@ class Here(contextlib.ExitStack):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self._searcher = self.enter_context(Searcher(plan))
-        self.machine = self._searcher.machine
+        self.machine, self.small_cases = self._searcher.machine, self._searcher.small_cases
 
     def run(self, jobs: list[Job], known: dict[str, Record], deadline: float) -> Iterator[Record]:
         for position, (method, args) in enumerate(jobs):
@@ -59,6 +61,7 @@ class OnRay(contextlib.ExitStack):
         if not ray.is_initialized():
             raise RuntimeError("a sweep on Ray needs a cluster: call ray.init(address=...) first")
         self._ray, self._plan = ray, plan
+        self.small_cases = functools.partial(small_cases, plan.impls[0].op)
         resources = ray.cluster_resources()
         self._workers = max(1, int(resources.get("GPU") or resources.get("CPU", 1)))
         self._task = ray.remote(num_gpus=1 if resources.get("GPU") else 0, max_retries=0)(_ray_task)

@@ -15,7 +15,7 @@ from .._cases import Case, Config, label, plain
 from .._fingerprint import exact_fingerprint
 from .._machine import Machine
 from .._op import Impl
-from ..checking._check import compile_ahead, examine
+from ..checking._check import compile_ahead, examine, small_cases_in
 from ..isolation import CompilePool, Worker
 from ._finalists import Candidate, Field, Runner, identity
 from ._rejection import rejection
@@ -52,6 +52,9 @@ class Searcher(contextlib.ExitStack):
         self._card_id = self._worker.call("card_id")
         self._pool = self.enter_context(CompilePool(plan.impls, self.machine.arch))
         self._is_timed = self.machine.card is not None or plan.timer is not None
+
+    def small_cases(self, cases: list[Case]) -> list[Case]:
+        return small_cases_in(self._worker, cases)
 
     def _record(self, kind: str, candidates: list[Candidate], case: Case, *extra: object) -> Record:
         """The start of a record. Its key covers everything that could change the result."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._cases import label, plain
+from .._cases import Case, label, plain
 from ..timing._statistics import SAME, paired_ratio
 from ._finalists import Candidate, identity
 from ._result import Trial
@@ -48,6 +48,10 @@ class Standings:
             self._finals[case] = {identity(row["impl"], row["config"]): row["samples"] for row in record["finalists"]}
         else:
             self.verdicts[identity(record["impl"], record["config"]), case] = record
+
+    def so_far(self, case: Case, candidate: Candidate) -> Trial:
+        """With its rough time, and whatever other cases say of its config left aside."""
+        return self._trials[label(case)][identity(*candidate)]
 
     def barred(self) -> dict[Identity, tuple[str, str]]:
         """Configs with a fault on any case, and its cause and reason. A table may hand a config to any size."""

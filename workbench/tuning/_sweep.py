@@ -9,7 +9,6 @@ from serving_kernels import runtime
 
 from .._cases import Case, Config, distinct, label, plain
 from .._fingerprint import exact_fingerprint, fingerprint, source_of, specification_of
-from .._inputs import small_cases
 from .._op import Impl
 from .._progress import Progress
 from ._executors import Here, Job, OnRay
@@ -60,6 +59,8 @@ class _Run:
             if record["kind"] == "agenda":
                 self.table_cases[label(record["case"])] = record["table_case"]
                 self._progress.expect(len(record["candidates"]))
+                for candidate in record["candidates"]:
+                    self._progress.note(self.standings.so_far(record["case"], candidate))
             else:
                 self._keep(record)
 
@@ -70,6 +71,7 @@ class _Run:
             self._store.append(record)
         if record["kind"] == "trial":
             self._progress.advance()
+            self._progress.note(self.standings.so_far(record["case"], (record["impl"], record["config"])))
             if self._from_before.get(key) == record:
                 self.reused.add(key)
 
@@ -80,8 +82,8 @@ def sweep(
     started, op = time.monotonic(), plan.impls[0].op
     with OnRay(plan) if on_ray else Here(plan) as executor:
         on_cpu = executor.machine.card is None
-        swept = small_cases(op, cases) if on_cpu else cases
-        awkward = small_cases(op, op.checks) if on_cpu and op.checks else op.checks
+        swept = executor.small_cases(cases) if on_cpu else cases
+        awkward = executor.small_cases(op.checks) if on_cpu and op.checks else op.checks
         run = _Run(executor, store, fresh, started + (budget or math.inf), progress)
         standings = run.standings
         while True:

@@ -15,24 +15,31 @@ def _name(trial: Trial) -> str:
 
 def page(sweep: Sweep) -> Page:
     configs = {_name(trial) for trial in sweep.trials}
-    rejected = {_name(trial): trial for trial in reversed(sweep.rejected)}
+    rejected = {_name(trial) for trial in sweep.rejected}
     tally = ", ".join(f"{n} {status}" for status, n in collections.Counter(t.status for t in sweep.trials).items())
     blocks: list[str | Table] = [f"Trials: {tally}. {sweep.reused} came from the store; it took {sweep.seconds:.1f} s."]
     if sweep.best:
-        blocks += _winners(sweep, "Measured")
+        blocks += winners(sweep, "Measured")
     else:
         skipped = f" Too large for a CPU: {count(len(sweep.too_large), 'case')}." if sweep.too_large else ""
         blocks.append(f"Configs were checked without a GPU, and compiled for {sweep.machine.arch}.{skipped}")
-        blocks += _winners(sweep.recorded, "Recorded") if sweep.recorded else [NONE_RECORDED]
-    by_cause: dict[str, list[Trial]] = {}
-    for trial in rejected.values():
-        by_cause.setdefault(trial.cause, []).append(trial)
-    for cause, trials in sorted(by_cause.items()):
-        blocks.append(f"{cause}: {count(len(trials), 'config')}, such as {_name(trials[-1])}: {trials[-1].reason}")
+        blocks += winners(sweep.recorded, "Recorded") if sweep.recorded else [NONE_RECORDED]
+    blocks += rejections(sweep.trials)
     return Page(f"Sweep of {sweep.op}: {count(len(configs), 'config')}, {len(rejected)} rejected", blocks)
 
 
-def _winners(sweep: Sweep, verb: str) -> list[str | Table]:
+def rejections(trials: list[Trial]) -> list[str]:
+    """A line for each cause."""
+    by_cause: dict[str, list[Trial]] = {}
+    for trial in {_name(trial): trial for trial in reversed(trials) if trial.status == "rejected"}.values():
+        by_cause.setdefault(trial.cause, []).append(trial)
+    return [
+        f"{cause}: {count(len(alike), 'config')}, such as {_name(alike[-1])}: {alike[-1].reason}"
+        for cause, alike in sorted(by_cause.items())
+    ]
+
+
+def winners(sweep: Sweep, verb: str) -> list[str | Table]:
     varying, fixed = split_parameters(trial.case for trial in sweep.trials)
     table = []
     for best in sweep.best:

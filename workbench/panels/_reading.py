@@ -1,0 +1,81 @@
+"""Compile, check and time the selected config, and say each as soon as it is known."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .. import _recorded
+from .._cases import Case, Config, distinct
+from .._machine import this_machine
+from .._op import Impl
+from .._progress import Progress
+from ..assembling import Assembly
+from ..assembling._assemble import assemble
+from ..checking import CheckReport, Mismatch, _check
+from ..isolation import Worker
+from ..timing import Bench, _bench
+from ._choices import Selection
+
+CHOSEN = "chosen"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`config` is whole. `error` is a mismatch or what the launcher raised, and then nothing is timed."""
+
+    case: Case
+    config: Config
+    is_done: bool = False
+    assembly: Assembly | None = None
+    no_assembly: str = ""
+    report: CheckReport | None = None
+    error: str = ""
+    bench: Bench | None = None
+
+
+class _Assembler:
+    def __init__(self, impl: Impl) -> None:
+        self._impl = impl
+
+    def assemble(self, case: Case, config: Config) -> Assembly:
+        return assemble(self._impl, case, config, this_machine().arch)
+
+
+def explained(error: Exception) -> str:
+    return str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+
+
+def readings(selection: Selection, peers: bool, timeout: float) -> Iterator[Reading]:
+    """Everything that runs the user's code does so in the worker process."""
+    impl, case, op = selection.impl, selection.case, selection.impl.op
+    reading = Reading(case, impl.defaults | selection.config)
+    try:
+        with Worker(_Assembler(impl)) as worker:
+            found = worker.call("assemble", case, selection.config, timeout=timeout)
+        tuned = found.config if op.table_case else {}
+        reading = dataclasses.replace(reading, assembly=found, config=impl.defaults | tuned | selection.config)
+    except Exception as error:  # the check says so too, unless it is only that torch's kernels cannot be shown
+        reading = dataclasses.replace(reading, no_assembly=explained(error))
+    yield reading
+
+    try:
+        # Without a GPU the selected case may be too large to run, and the smallest of its sizes stands in.
+        cases = distinct([case, *op.checks, *([] if torch.cuda.is_available() else selection.cases[:1])])
+        report = _check.check([impl], cases, reading.config, None, True, False, Progress())
+        yield (reading := dataclasses.replace(reading, report=report))
+        reading = dataclasses.replace(reading, bench=_timings(selection, reading.config, peers))
+    except Exception as error:
+        reading = dataclasses.replace(reading, error=explained(error))
+    yield dataclasses.replace(reading, is_done=True)
+
+
+def _timings(selection: Selection, config: Config, peers: bool) -> Bench | None:
+    impl, op = selection.impl, selection.impl.op
+    rivals = [each for each in op if peers and each.is_peer]
+    if not torch.cuda.is_available():
+        return _recorded.recorded_bench([impl, *rivals], [selection.case], op.cache)
+    chosen = [Impl(op, CHOSEN, functools.partial(impl.function, **config))] if selection.config else []
+    return _bench.bench([impl, *chosen, *rivals], [selection.case], op.cache, 21, True, Progress())

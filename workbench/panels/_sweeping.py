@@ -1,0 +1,170 @@
+"""The tuner's sweep: its buttons, its progress, and a heat map that fills in."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+import plotly.graph_objects as go
+import torch
+
+from .. import _recorded
+from .._cases import label, plain
+from .._fingerprint import source_of
+from .._progress import Progress
+from ..isolation._turns import Cancelled, give_way, gpu_turn
+from ..tuning import Sweep, SweepFailed, _sweep
+from ..tuning._result import Trial
+from ..tuning._store import Store
+from ..views import _live_map, _sweeps
+from ..views._page import Page
+from ._choices import Selection
+from ._lane import Lane
+from ._reading import explained
+
+_SECONDS_BETWEEN_DRAWINGS = 0.3
+
+
+@dataclasses.dataclass
+class _Run(Progress):
+    """The sweep of one selection's cases. It keeps its trials when it is stopped."""
+
+    draw: Callable[[], None]
+    state: str = "not started"
+    trials: dict[tuple[str, str], Trial] = dataclasses.field(default_factory=dict)
+    result: Sweep | None = None
+    error: str = ""
+    drawn_at: float = 0.0
+
+    def note(self, trial: Trial) -> None:
+        key = label(trial.case), label(trial.config)
+        if trial.status != "not tried" or key not in self.trials:
+            self.trials[key] = trial
+        if trial.status != "not tried":
+            if time.monotonic() - self.drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+                self.draw()
+                self.drawn_at = time.monotonic()
+            give_way()
+
+
+class Sweeping(widgets.VBox):
+    def __init__(self, store: Store, on_pick: Callable[[Trial], None], **plan: Any) -> None:
+        self._store, self._plan, self._on_pick = store, plan, on_pick
+        self._runs: dict[str, _Run] = {}
+        self._drawing, self.lane = threading.RLock(), Lane()
+        self._running: _Run | None = None
+        self._cells: dict[tuple[str, str], Trial] = {}
+        self.start = widgets.Button(description="Start sweep", button_style="primary")
+        self.stop = widgets.Button(description="Stop", disabled=True)
+        self.export = widgets.Button(description="Export table", disabled=True)
+        self.path = widgets.Text(placeholder="a folder or .json file; by default, your tuned tables")
+        self.path.layout.width = "340px"
+        self.status, self.exported, self.outcome = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.figure = go.FigureWidget(_live_map.empty())
+        self.figure._config = self.figure._config | {"displayModeBar": False}
+        self._frame = widgets.Box([self.figure], layout={"display": "block"})
+        self.start.on_click(lambda _: self._start())
+        self.stop.on_click(lambda _: self.lane.cancel())
+        self.export.on_click(lambda _: self._export())
+        self.figure.data[0].on_click(lambda _, points, __: self._pick(points))
+        buttons = widgets.HBox([self.start, self.stop, self.export, self.path], layout={"flex_flow": "row wrap"})
+        super().__init__([buttons, self.exported, self.status, self._frame, self.outcome])
+
+    def show(self, selection: Selection) -> None:
+        sizeless = label({name: value for name, value in selection.case.items() if name != selection.size})
+        with self._drawing:
+            self._selection = selection
+            self._run = self._runs.setdefault(f"{selection.impl.name} {sizeless}", _Run(self._draw))
+            self.recorded = None if torch.cuda.is_available() else _recorded_sweep(selection)
+            self._draw()
+
+    @property
+    def result(self) -> Sweep | None:
+        return self._run.result
+
+    def _start(self) -> None:
+        with self._drawing:
+            if self._running is None:
+                selection, run = self._selection, self._run
+                self._running, run.state, run.result, run.error = run, "running", None, ""
+                self.lane.submit(lambda: self._sweep(selection, run))
+                self._draw()
+
+    def _sweep(self, selection: Selection, run: _Run) -> None:
+        try:
+            with gpu_turn():
+                plan = _sweep.make_plan([selection.impl], cache=selection.impl.op.cache, **self._plan)
+                options = {"fresh": False, "budget": None, "on_ray": False, "progress": run}
+                run.result = _sweep.sweep(plan, selection.cases, self._store, **options)
+            run.state = "finished"
+        except Cancelled:
+            run.state = "stopped"
+        except SweepFailed as failure:
+            run.state, run.result, run.error = "failed", failure.sweep, str(failure).partition("\n")[0].rstrip(":")
+        except Exception as error:
+            run.state, run.error = "failed", explained(error)
+        finally:
+            with self._drawing:
+                self._running = None
+                self._draw()
+
+    def _exportable(self) -> Sweep | None:
+        finished = self._run.result if self._run.state == "finished" else None
+        return finished if finished and finished.best else self.recorded
+
+    def page(self) -> Page:
+        run, trials = self._run, self._trials()
+        tried = sum(trial.status != "not tried" for trial in trials)
+        progress = f": {tried} of {len(trials)} trials so far" if run.state in ("running", "stopped") and trials else ""
+        elsewhere = self._running not in (None, run)
+        return Page(
+            f"Sweep {run.state}{progress}",
+            [
+                run.error,
+                "A sweep of other settings is running." * elsewhere,
+                _live_map.caption(trials, run.result, self.recorded, self._plan["timer"] is not None),
+            ],
+        )
+
+    def _trials(self) -> list[Trial]:
+        return self._run.result.trials if self._run.result else list(self._run.trials.values())
+
+    def _draw(self) -> None:
+        with self._drawing:
+            run, trials = self._run, self._trials()
+            self.start.description = "Resume sweep" if run.state == "stopped" else "Start sweep"
+            self.start.disabled, self.stop.disabled = self._running is not None, self._running is None
+            self.export.disabled = self._exportable() is None
+            self.status.value = self.page().html()
+            recorded = self.recorded.trials if self.recorded else []
+            self._cells = _live_map.draw(self.figure, trials, recorded, self._selection.size)
+            self._frame.layout.display = "block" if self._cells else "none"
+            shown = run.result if run.result and run.result.best else self.recorded
+            blocks = _sweeps.winners(shown, "Measured" if shown is run.result else "Recorded") if shown else []
+            self.outcome.value = Page("", [*blocks, *_sweeps.rejections(trials or recorded)]).html()
+
+    def _pick(self, points: Any) -> None:
+        if points.xs and (trial := self._cells.get((str(points.xs[0]), str(points.ys[0])))):
+            self._on_pick(trial)
+
+    def _export(self) -> None:
+        if (sweep := self._exportable()) is not None:
+            origin = "the recorded sweep's" if sweep is self.recorded else "the"
+            try:
+                said = f"Wrote {origin} table to {sweep.export(self.path.value.strip() or None)}"
+            except (ValueError, OSError) as error:
+                said = f"Nothing was written: {error}"
+            self.exported.value = Page("", [said]).html()
+
+
+def _recorded_sweep(selection: Selection) -> Sweep | None:
+    """Of this very source, at any batch sizes of the selected case."""
+    impl, source = selection.impl, source_of(selection.impl)
+    rest = {name: value for name, value in plain(selection.case).items() if name != selection.size}
+    for sweep in _recorded._recordings(Sweep, impl.op.name):
+        trials = [t for t in sweep.trials if t.impl == impl.name and rest.items() <= t.case.items()]
+        if trials and sweep.sources.get(impl.name) == source and sweep.cache == impl.op.cache:
+            return dataclasses.replace(sweep, sources={impl.name: source}, trials=trials)
+    return None

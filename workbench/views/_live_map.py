@@ -1,0 +1,104 @@
+"""The heat map of a sweep that may still be running."""
+
+import math
+from html import escape
+
+import plotly.graph_objects as go
+
+from .._cases import label
+from ..tuning import Sweep
+from ..tuning._result import Trial
+from ._page import microseconds
+
+_MOST_ROWS = 64
+# Cells without a time take values below any ratio, so that they too can be clicked.
+_REJECTED, _PENDING, _CHECKED = 0.7, 0.8, 0.9
+_SCALE = [
+    (_REJECTED, "#666"),
+    (_PENDING, "#ddd"),
+    (_CHECKED, "#cde3f3"),
+    (1, "#7fcd91"),
+    (1.1, "#fff3b0"),
+    (2, "#ee7755"),
+]
+_MARKS = {"rejected": "rejected", "passed": "right", "compiled": "compiles", "not tried": ""}
+
+
+def empty() -> go.Figure:
+    scale = [((value - _REJECTED) / (2 - _REJECTED), colour) for value, colour in _SCALE]
+    heat = go.Heatmap(
+        zmin=_REJECTED, zmax=2, colorscale=scale, showscale=False, xgap=2, ygap=2, texttemplate="%{text}",
+        hovertemplate="%{y}<br>%{hovertext}<extra></extra>",
+    )  # fmt: skip
+    clear, axis = "rgba(0,0,0,0)", {"type": "category", "fixedrange": True, "automargin": True, "showgrid": False}
+    figure = go.Figure(heat).update_xaxes(side="top", **axis).update_yaxes(autorange="reversed", dtick=1, **axis)
+    return figure.update_layout(
+        template="none", paper_bgcolor=clear, plot_bgcolor=clear, margin={"t": 48, "b": 8, "r": 8}, font_size=11
+    )
+
+
+def caption(trials: list[Trial], result: Sweep | None, recorded: Sweep | None, has_own_timer: bool) -> str:
+    if any(trial.us for trial in trials):
+        rough = "" if result else " They are rough until the sweep ends."
+        said = f"Microseconds{' by your timer' * has_own_timer}, coloured from each column's best to twice that.{rough}"
+    elif recorded:
+        said = (
+            f"The times are microseconds recorded on {recorded.machine}. A sweep here checks and compiles each config."
+        )
+    elif trials:
+        said = (
+            "Nothing has been timed."
+            if result is None
+            else "Timing takes a GPU, and no sweep of this source and case is recorded."
+        )
+    else:
+        return ""
+    too_large = (
+        f" Too large for a CPU: {'; '.join(map(label, result.too_large))}." if result and result.too_large else ""
+    )
+    rows = len({label(trial.config) for trial in [*trials, *(recorded.trials if recorded else [])]})
+    cut = f" The best {_MOST_ROWS} of {rows} configs are drawn." * (rows > _MOST_ROWS)
+    return f"{said}{too_large}{cut} Click a cell to choose it."
+
+
+def draw(
+    figure: go.FigureWidget, live: list[Trial], recorded: list[Trial], size: str | None
+) -> dict[tuple[str, str], Trial]:
+    """Returns the trial of each cell, by its column's and its row's label. Times of two runs are never mixed."""
+
+    def cells(trials: list[Trial]) -> dict[tuple[str, str], Trial]:
+        ordered = sorted(trials, key=lambda trial: trial.case[size]) if size else trials
+        return {(str(t.case[size]) if size else "all", escape(label(t.config)) or "no config"): t for t in ordered}
+
+    here = cells(live)
+    timed = here if any(trial.us for trial in live) or not recorded else cells(recorded)
+    every = timed | here
+    columns = sorted({column for column, _ in every}, key=lambda column: (len(column), column))
+    best = {c: min((t.us for (column, _), t in timed.items() if column == c and t.us), default=0.0) for c in columns}
+    ratios = {cell: trial.us / best[cell[0]] for cell, trial in timed.items() if trial.us}
+    configs = {row: trial.config for (_, row), trial in every.items()}
+    rows = sorted(configs, key=lambda row: min(ratios.get((column, row), math.inf) for column in columns))[:_MOST_ROWS]
+    rows.sort(key=lambda row: [(len(str(value)), str(value)) for value in configs[row].values()])
+
+    def look(cell: tuple[str, str]) -> tuple[float | None, str, str]:
+        if (trial := every.get(cell)) is None:
+            return None, "", ""
+        if trial.status == "rejected":
+            return _REJECTED, _MARKS[trial.status], escape(trial.cause)
+        mark = _MARKS.get(trial.status, "")
+        if us := cell in ratios and timed[cell].us:
+            text = f"<b>{microseconds(us)} ★</b>" if timed[cell].is_winner else microseconds(us)
+            return min(ratios[cell], 2), ", ".join(filter(None, [text, mark])), f"{ratios[cell]:.2f} times the best"
+        return _CHECKED if mark else _PENDING, mark, trial.status
+
+    looks = [[look((column, row)) for column in columns] for row in rows]
+    z, text, hover = ([[each[part] for each in line] for line in looks] for part in range(3))
+    with figure.batch_update():
+        figure.data[0].update(x=columns, y=rows, z=z, text=text, hovertext=hover)
+        widest = max(map(len, rows), default=0)
+        figure.update_layout(
+            height=70 + 18 * len(rows),
+            width=min(1000, 40 + 7 * widest + 96 * len(columns)),
+            xaxis_title=escape(size or ""),
+        )
+    return every
