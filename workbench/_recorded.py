@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ._cases import Case, label, plain
 from ._fingerprint import fingerprint, source_of
 from ._op import Impl
-from ._saving import KINDS, load, save
+from ._saving import KINDS, Result, load, save
 from .replaying import GenerationComparison, GraphComparison
 from .timing._bench import timed_source
 from .timing._result import Bench
@@ -38,7 +38,7 @@ def _recordings(kind: type[Bench] | type[Sweep], op: str) -> Iterator[Any]:
     return (result for result in _of_kind(kind) if result.op == op)
 
 
-def _of_kind(kind: type) -> Iterator[Any]:
+def _of_kind(kind: type[Result]) -> Iterator[Any]:
     for folder in (Path("recorded"), Path(__file__).with_name("recorded")):
         for path in sorted(folder.glob("*.json")):
             try:

@@ -32,6 +32,18 @@ def test_a_sweep():
     assert (len(sweep.rejected), [trial.us for trial in sweep.best]) == (6, [1.435, 2.068])
 
 
+def test_a_comparison_of_graphs():
+    (result,) = wb.load(VERSION_1 / "graphs.json")
+    assert result.frame[["size", "off_us", "on_us"]].values.tolist() == [[112, 800, 1000], [16, 400, 100]]
+    assert result.verdicts == {"prefill": "slower", "decode": "faster"}
+
+
+def test_a_comparison_of_generations():
+    (result,) = wb.load(VERSION_1 / "generations.json")
+    assert result.frame["median"].round(2).tolist() == [8, 8, 2.5, 1.25, 2, 1, 357.14, 454.55]
+    assert result.left_out == ["peer: No module named 'sgl_kernel'"]
+
+
 @pytest.mark.parametrize(
     ("op", "case"),
     [

@@ -14,9 +14,9 @@ Steps = list[list[Any]]
 
 
 def same_tokens(got: Steps, expected: Steps) -> None:
-    for step, (ours, theirs) in enumerate(itertools.zip_longest(got, expected, fillvalue=[])):
+    for step, (ours, theirs) in enumerate(itertools.zip_longest(got, expected)):
         if ours != theirs:
-            raise Mismatch(f"step {step} yields {ours} but should yield {theirs}")
+            raise Mismatch(f"step {step} yields {ours or []} but should yield {theirs or []}")
 
 
 def time_generations(

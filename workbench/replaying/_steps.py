@@ -17,7 +17,7 @@ from ._comparison import StepTiming
 
 # Gives seconds.
 Clock = Callable[[], float]
-Compare = Callable[[Any, Any], None]
+Compare = Callable[[Any, Any], object]
 
 _STEPS_A_SAMPLE = 4
 
@@ -41,7 +41,7 @@ def wait_for_device() -> None:
 
 def require_agreement(compare: Compare, got: Any, expected: Any, impl: str, case: dict[str, Any]) -> None:
     try:
-        verdict: Any = compare(got, expected)
+        verdict = compare(got, expected)
     except AssertionError as error:
         mismatch = error if isinstance(error, Mismatch) else Mismatch(str(error) or "an assert in compare failed")
         mismatch.impl, mismatch.case = impl, case

@@ -16,7 +16,7 @@ METRICS = {
 
 
 def page(result: GenerationComparison) -> Page:
-    headline, left_out = f"Generations of {result.name}", [f"Left out: {reason}" for reason in result.left_out]
+    headline, left_out = f"Timings of {result.name}", [f"Left out: {reason}" for reason in result.left_out]
     if not result.timings:
         return Page(headline, [*left_out] or [NONE_RECORDED])
     first = result.timings[0]

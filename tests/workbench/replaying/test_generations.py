@@ -30,7 +30,7 @@ def test_the_figures_of_known_waits(clock):
     assert figures.loc["throughput", "mean"] == pytest.approx(6 / 0.019)
     assert rows.loc["new", "ratio"].tolist() == pytest.approx([0.5, 2, 2, 19 / 24.5])
     assert rows.loc["new", "verdict"].tolist() == ["slower", "faster", "faster", "slower"]
-    assert repr(result).startswith("Generations of toy\nMeasured on Card")
+    assert repr(result).startswith("Timings of toy\nMeasured on Card")
     assert [trace.x for trace in result.plot().data][:3] == [(10, 20), (2, 1), (1.5, 0.75)]
 
 
