@@ -1,6 +1,7 @@
 """Compile the launches of one call, without running them."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,10 +12,10 @@ from serving_kernels import runtime
 from serving_kernels.runtime._target import parse_arch
 
 from .._cases import Case, Config, parameters_of, plain
-from .._inputs import TooLarge, make_inputs
+from .._inputs import TooLarge, _seeded, make_inputs
 from .._machine import DEFAULT_ARCH
 from .._model_cases import cases_of
-from .._op import Impl, Inputs, Op, resolve
+from .._op import Impl, Inputs, Op, Unsupported, resolve
 from .._tensors import map_distinct, meta_tensor
 from ._result import Assembly
 
@@ -58,6 +59,7 @@ def assembly(
 
 def assemble(impl: Impl, case: Case, config: Config, arch: str) -> Assembly:
     """`config` is laid over the incumbent for `arch`."""
+    from triton.errors import TritonError
 
     def compile_for(inputs: Inputs) -> tuple[Config, list[runtime.Compiled]]:
         with runtime.compile_only(arch) as compiled:
@@ -67,9 +69,11 @@ def assemble(impl: Impl, case: Case, config: Config, arch: str) -> Assembly:
 
     try:
         whole, compiled = compile_for(_meta_inputs(impl.op, case))
-    except runtime.CompileError:
+    except (runtime.CompileError, TritonError, Unsupported):
         raise
-    except (RuntimeError, TypeError):  # how torch refuses to give a meta tensor's values
+    except Exception:  # the op needs values or a device. Any other fault will be raised again
+        compiled = None
+    if compiled is None:
         whole, compiled = compile_for(make_inputs(impl.op, case))
     return _read(impl.name, arch, case, whole, compiled)
 
@@ -81,9 +85,17 @@ def _meta_inputs(op: Op, case: Case) -> Inputs:
     with contextlib.suppress(TooLarge):
         inputs = make_inputs(op, case, most_elements=_SMALL)
     if inputs is None:
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        with _seeded(0, torch.device("meta")), torch.device("meta"):
             inputs = op.inputs(**case)
-    return map_distinct(lambda _, t: meta_tensor(tuple(t.shape), t.stride(), int(t.storage_offset()), t.dtype), inputs)
+    starts: dict[torch.UntypedStorage, int] = {}
+
+    def on_meta(_: str, tensor: torch.Tensor) -> torch.Tensor:
+        # Every meta storage starts at address 0, and a launcher would take them all to overlap.
+        start = starts.setdefault(tensor.untyped_storage(), (len(starts) + 1) << 48)
+        offset = start // tensor.itemsize + int(tensor.storage_offset())
+        return meta_tensor(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
+
+    return map_distinct(on_meta, inputs)
 
 
 def _incumbent(impl: Impl, inputs: Inputs, arch: str) -> Config:
@@ -122,5 +134,9 @@ def _read(name: str, arch: str, case: Case, config: Config, compiled: list[runti
 
     if not compiled:
         raise ValueError(f"{name} launched no Triton kernel and no CudaKernel; torch's own kernels cannot be shown")
-    kernels = {each: read_kernel(each) for each in dict.fromkeys(compiled)}
-    return Assembly(name, arch, plain(case), plain(config), tuple(kernels[each] for each in compiled))
+    read = {each: read_kernel(each) for each in dict.fromkeys(compiled)}
+    kernels = tuple(
+        dataclasses.replace(read[each], shared_bytes=read[each].shared_bytes + each._launch_shared_bytes)
+        for each in compiled
+    )
+    return Assembly(name, arch, plain(case), plain(config), kernels)

@@ -8,8 +8,9 @@ from ..assembling._result import Assembly, Kernel, Line
 from ._code import highlighted
 
 NO_LINE = "(no source line)"
-CODE = "font-family:monospace;font-size:12px;line-height:1.5;white-space:pre;overflow-x:auto"
 
+_CODE = "font-family:monospace;font-size:12px;line-height:1.5;white-space:pre;overflow-x:auto"
+_COLUMN = "width:100%;max-height:27em;overflow:auto;margin:4px 8px"
 _BUDGET = 36_000  # characters of HTML, which a saved notebook carries
 _CUTS = (None, 128, 64, 32, 16, 8, 4)
 _MOST_ROWS = 400
@@ -53,7 +54,7 @@ def source_html(assembly: Assembly, kernels: list[Kernel]) -> str:
         notes.append(f"The last {len(rows) - _MOST_ROWS} rows are left out.")
     if most:
         notes.append('.at("text") shows fewer lines at more length, and print() of that shows all.')
-    return f'<div style="{CODE}">{body}</div><div style="color:#888;margin-top:4px">{" ".join(notes)}</div>'
+    return f'<div style="{_CODE}">{body}</div><div style="color:#888;margin-top:4px">{" ".join(notes)}</div>'
 
 
 def _files(assembly: Assembly, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel, list[Line | None]]]:
@@ -87,9 +88,7 @@ def _row(assembly: Assembly, html: str, line: Line, most: int | None) -> str:
         instructions = getattr(line, form)
         shown = escape("\n".join(instructions[:most]), quote=False)
         rest = f"\n<i>... {len(instructions) - most} more</i>" if most and len(instructions) > most else ""
-        columns.append(
-            f'<div style="width:100%;overflow:auto;margin:4px 8px"><b>{_TITLES[form]}</b>\n{shown}{rest}</div>'
-        )
+        columns.append(f'<div style="{_COLUMN}"><b>{_TITLES[form]}</b>\n{shown}{rest}</div>')
     # The browser's own marker is of no fixed width, and would put these lines out of step with the others.
     return (
         f"<details{' open' if assembly._is_excerpt else ''}>"

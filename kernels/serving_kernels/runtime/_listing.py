@@ -10,12 +10,13 @@ _LINE_DIRECTIVE = re.compile(r'\s*#\s*(?:line\s+)?(\d+)(?:\s+"([^"]*)")?')
 
 
 def compiled_cuda(name: str, target: int, binary: Binary, shared_bytes: int = 0) -> Compiled:
-    return Compiled(name, f"sm_{target}", binary.cubin, _listing=functools.partial(_listing, binary, shared_bytes))
+    listing = functools.partial(_listing, binary)
+    return Compiled(name, f"sm_{target}", binary.cubin, _listing=listing, _launch_shared_bytes=shared_bytes)
 
 
-def _listing(binary: Binary, shared_bytes: int) -> Listing:
+def _listing(binary: Binary) -> Listing:
     ptx, cubin = ptx_and_cubin(binary.program)
-    return Listing(binary.symbol, cubin, ptx, _sources(binary.program), shared_bytes)
+    return Listing(binary.symbol, cubin, ptx, _sources(binary.program))
 
 
 def _sources(program: Program) -> dict[str, dict[int, str]]:

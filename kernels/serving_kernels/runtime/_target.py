@@ -18,7 +18,7 @@ class Listing:
     cubin: bytes
     ptx: str
     sources: dict[str, dict[int, str]]
-    dynamic_shared_bytes: int
+    dynamic_shared_bytes: int = 0  # that Triton asks for
     ttir: str = ""
     ttgir: str = ""
 
@@ -32,6 +32,7 @@ class Compiled:
     cubin: bytes = field(repr=False)
     # On demand, since it can cost a second compilation.
     _listing: Callable[[], Listing] | None = field(default=None, repr=False, compare=False, kw_only=True)
+    _launch_shared_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self.name, self.arch, self.cubin)  # a Triton kernel does not pickle
