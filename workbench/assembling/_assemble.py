@@ -51,10 +51,9 @@ def assembly(
         return assemble(target, cases_of(target.op, target.op.checks, case)[0], config, arch)
     if not callable(target) or hasattr(target, "warmup"):  # a Triton kernel is callable only from another
         raise TypeError(f"target is {target!r} but must be an implementation, or a function that launches kernels")
-    name = target.name if isinstance(target, Impl) else getattr(target, "__name__", type(target).__name__)
     with runtime.compile_only(arch) as compiled:
         target(*args, **case, **config)
-    return _read(name, arch, {}, config, compiled)
+    return _read(_name(target), arch, {}, config, compiled)
 
 
 def assemble(impl: Impl, case: Case, config: Config, arch: str) -> Assembly:
@@ -103,6 +102,12 @@ def _incumbent(impl: Impl, inputs: Inputs, arch: str) -> Config:
         return impl.defaults
     choice = runtime.tuned_choice(impl.op.name, arch, impl.op.table_case(**inputs), backend=impl.name)
     return impl.defaults | dict(choice.config if choice else {})
+
+
+def _name(launcher: Callable[..., Any]) -> str:
+    if isinstance(owner := getattr(launcher, "__self__", launcher), (Impl, runtime.CudaKernel)):
+        return owner.name
+    return getattr(launcher, "__name__", type(launcher).__name__)
 
 
 def _only_impl(op: Op) -> Impl:

@@ -118,6 +118,7 @@ def test_cells_that_are_run_again_are_not_confused_with_those_in_tritons_cache(a
 
 
 def test_cuda_follows_headers_and_line_directives(crowded):
+    assert crowded.name == "crowded"
     assert places(crowded, "sass", "LDG.E.128") == places(crowded, "ptx", "ld.global.cv") == [("fetch.cuh", 2)]
     assert places(crowded, "sass", "LDG.E.U8") == [("naïve <b>.cu", 45)]
     assert places(crowded, "ptx", "cvt.rn.bf16") == [("naïve <b>.cu", 50)]
