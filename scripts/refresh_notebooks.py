@@ -10,6 +10,7 @@ import nbformat
 import typer
 
 NOTEBOOKS = Path(__file__).resolve().parent.parent / "notebooks"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 PLOTLY = "application/vnd.plotly.v1+json"
 
 app = typer.Typer(add_completion=False)
@@ -37,6 +38,8 @@ def execute(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> Non
         for cell in notebook.cells:
             if "outputs" in cell:  # progress bars and warnings, which name this machine's paths
                 cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+                for output in cell.outputs:  # it dies with the kernel, and would hide the static form
+                    output.get("data", {}).pop(WIDGET, None)
         nbformat.write(notebook, path)
         print(f"executed {path.name}", flush=True)
 

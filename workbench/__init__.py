@@ -13,7 +13,7 @@ from .assembling import Assembly, assembly
 from .checking import CheckReport, Mismatch, assert_close
 from .ops import Builtins as _Builtins
 from .ops._models import PRESETS as _PRESETS
-from .replaying import GraphComparison, compare_graphs
+from .replaying import GenerationComparison, GraphComparison, compare_generations, compare_graphs
 from .stepping import Trace, trace
 from .timing import Bench, count_launches
 from .tuning import Audit, Sweep, SweepFailed
@@ -29,6 +29,7 @@ __all__ = [
     "Audit",
     "Bench",
     "CheckReport",
+    "GenerationComparison",
     "GraphComparison",
     "Impl",
     "Mismatch",
@@ -42,6 +43,7 @@ __all__ = [
     "audit",
     "bench",
     "check",
+    "compare_generations",
     "compare_graphs",
     "count_launches",
     "grid",

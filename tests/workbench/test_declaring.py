@@ -17,7 +17,8 @@ from workbench._inputs import make_inputs
 
 def test_every_public_op_has_a_declaration_and_every_back_end_an_implementation():
     public = {name for name in sk.__all__ if name.islower() and callable(getattr(sk, name))}
-    assert set(wb.ops) == public | {"fused_reduce"}  # the second set of kernels behind sum_reduce
+    shipped = {name for name, op in wb.ops.items() if ".contrib." not in op.reference.__module__}
+    assert shipped == public | {"fused_reduce"}  # the second set of kernels behind sum_reduce
     for op in wb.ops.values():
         backends = op.table_case.__globals__["_backends"].names
         assert {"auto", "torch eager", "torch.compile", *backends} <= op.impls.keys()

@@ -96,8 +96,9 @@ class Sweeping(widgets.VBox):
         try:
             with gpu_turn():
                 plan = _sweep.make_plan([selection.impl], cache=selection.impl.op.cache, **self._plan)
-                options = {"fresh": False, "budget": None, "on_ray": False, "progress": run}
-                run.result = _sweep.sweep(plan, selection.cases, self._store, **options)
+                run.result = _sweep.sweep(
+                    plan, selection.cases, self._store, fresh=False, budget=None, on_ray=False, progress=run
+                )
             run.state = "finished"
         except Cancelled:
             run.state = "stopped"
@@ -143,7 +144,7 @@ class Sweeping(widgets.VBox):
             self._frame.layout.display = "block" if self._cells else "none"
             shown = run.result if run.result and run.result.best else self.recorded
             blocks = _sweeps.winners(shown, "Measured" if shown is run.result else "Recorded") if shown else []
-            self.outcome.value = Page("", [*blocks, *_sweeps.rejections(trials or recorded)]).html()
+            self.outcome.value = Page("", blocks).html() + _live_map.rejections(trials or recorded)
 
     def _pick(self, points: Any) -> None:
         if points.xs and (trial := self._cells.get((str(points.xs[0]), str(points.ys[0])))):

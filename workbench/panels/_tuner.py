@@ -24,7 +24,8 @@ _STYLE = """<style>
 .wb-tuner .widget-html-content { line-height: 1.5; overflow-x: auto }
 .wb-tuner .widget-dropdown { margin-right: 12px }
 .wb-tuner th { border-bottom: 1px solid var(--jp-border-color1) }
-.wb-tuner .xtick text, .wb-tuner .ytick text, .wb-tuner .xtitle { fill: var(--jp-content-font-color1) !important }
+.wb-verdict, .wb-sweep { border-top: 1px solid var(--jp-border-color2); margin: 8px 0; padding-top: 8px }
+.wb-tuner .xtick text, .wb-tuner .ytick text { fill: var(--jp-content-font-color1) !important }
 </style>"""
 
 

@@ -12,6 +12,7 @@ from serving_kernels.graphs import capture_sizes
 from serving_kernels.graphs._sizes import PHASES
 
 from .._machine import this_machine
+from ..isolation import gpu_turn
 from ._comparison import GraphComparison
 from ._generations import Generate, same_tokens, time_generations
 from ._latencies import GenerationComparison
@@ -72,7 +73,8 @@ def compare_graphs(
     source = portable_fingerprint(*(part for phase in phases for part in vars(phase).values()))
     if (clock := _clock()) is None:
         return _recorded.recorded_or(GraphComparison(name, this_machine(), source))
-    result = GraphComparison(name, this_machine(), source, time_steps(name, phases, check, rounds, clock))
+    with gpu_turn():
+        result = GraphComparison(name, this_machine(), source, time_steps(name, phases, check, rounds, clock))
     _recorded.record_comparison(result)
     return result
 
@@ -98,7 +100,8 @@ def compare_generations(
     source = portable_fingerprint(*variants, *variants.values())
     if (clock := _clock()) is None:
         return _recorded.recorded_or(GenerationComparison(name, this_machine(), source))
-    result = GenerationComparison(name, this_machine(), source, *time_generations(variants, check, rounds, clock))
+    with gpu_turn():
+        result = GenerationComparison(name, this_machine(), source, *time_generations(variants, check, rounds, clock))
     _recorded.record_comparison(result)
     return result
 

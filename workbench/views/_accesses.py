@@ -58,8 +58,11 @@ class Picture:
         ]
         shape = self._layout.shape or (1,)
         height, width = int(np.prod(shape[:-1])), shape[-1]
-        rows, columns = (np.concatenate([each[axis][each[4]] for each in self._accesses]) for axis in (2, 3))
-        live = np.concatenate([each[2][each[4] & each[1].mask.ravel()] for each in self._accesses])
+        parts = [
+            (rows, columns, is_element, access.mask.ravel()) for _, access, rows, columns, is_element in self._accesses
+        ]
+        rows, columns, is_element, mask = map(np.concatenate, zip(*parts, strict=True))
+        rows, columns, live = rows[is_element], columns[is_element], rows[is_element & mask]
         wanted = np.arange(height) if height <= _MOST_ROWS else np.unique(rows)
         wanted = np.unique(live) if len(wanted) > _MOST_ROWS and live.size else wanted
         self._rows, self._rows_left_out = wanted[:_MOST_ROWS], max(0, len(wanted) - _MOST_ROWS)

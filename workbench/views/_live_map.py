@@ -8,7 +8,8 @@ import plotly.graph_objects as go
 from .._cases import label
 from ..tuning import Sweep
 from ..tuning._result import Trial
-from ._page import microseconds
+from ._page import Page, count, microseconds
+from ._sweeps import rejected_by_cause
 
 _MOST_ROWS = 64
 # Cells without a time take values below any ratio, so that they too can be clicked.
@@ -33,7 +34,7 @@ def empty() -> go.Figure:
     clear, axis = "rgba(0,0,0,0)", {"type": "category", "fixedrange": True, "automargin": True, "showgrid": False}
     figure = go.Figure(heat).update_xaxes(side="top", **axis).update_yaxes(autorange="reversed", dtick=1, **axis)
     return figure.update_layout(
-        template="none", paper_bgcolor=clear, plot_bgcolor=clear, margin={"t": 48, "b": 8, "r": 8}, font_size=11
+        template="none", paper_bgcolor=clear, plot_bgcolor=clear, margin={"t": 28, "b": 8, "r": 8}, font_size=11
     )
 
 
@@ -61,6 +62,16 @@ def caption(trials: list[Trial], result: Sweep | None, recorded: Sweep | None, h
     return f"{said}{too_large}{cut} Click a cell to choose it."
 
 
+def rejections(trials: list[Trial]) -> str:
+    """HTML: each cause opens onto its configs."""
+    return "".join(
+        f"<details><summary>{escape(cause)}: {count(len(alike), 'config')}</summary>"
+        + "".join(Page(label(trial.config), [trial.reason]).html() for trial in alike[:_MOST_ROWS])
+        + "</details>"
+        for cause, alike in rejected_by_cause(trials).items()
+    )
+
+
 def draw(
     figure: go.FigureWidget, live: list[Trial], recorded: list[Trial], size: str | None
 ) -> dict[tuple[str, str], Trial]:
@@ -68,7 +79,10 @@ def draw(
 
     def cells(trials: list[Trial]) -> dict[tuple[str, str], Trial]:
         ordered = sorted(trials, key=lambda trial: trial.case[size]) if size else trials
-        return {(str(t.case[size]) if size else "all", escape(label(t.config)) or "no config"): t for t in ordered}
+        return {
+            (escape(label({size: t.case[size]})) if size else "the case", escape(label(t.config)) or "no config"): t
+            for t in ordered
+        }
 
     here = cells(live)
     timed = here if any(trial.us for trial in live) or not recorded else cells(recorded)
@@ -97,8 +111,7 @@ def draw(
         figure.data[0].update(x=columns, y=rows, z=z, text=text, hovertext=hover)
         widest = max(map(len, rows), default=0)
         figure.update_layout(
-            height=70 + 18 * len(rows),
+            height=40 + 18 * len(rows),
             width=min(1000, 40 + 7 * widest + 96 * len(columns)),
-            xaxis_title=escape(size or ""),
         )
     return every

@@ -23,12 +23,14 @@ class Page:
         return "\n".join([self.headline, *(b if isinstance(b, str) else _text_table(b) for b in self.blocks if b)])
 
     def html(self) -> str:
-        blocks = [
-            f'<div style="white-space:pre-wrap">{escape(block)}</div>' if isinstance(block, str) else _html_table(block)
-            for block in self.blocks
-            if block
-        ]
+        blocks = [_html_text(block) if isinstance(block, str) else _html_table(block) for block in self.blocks if block]
         return f"<div><b>{escape(self.headline)}</b>{''.join(blocks)}</div>"
+
+
+def _html_text(text: str) -> str:
+    # Text of several lines quotes source or maps errors, and its columns must line up.
+    font = ";font-family:monospace" if "\n" in text else ""
+    return f'<div style="white-space:pre-wrap{font}">{escape(text)}</div>'
 
 
 def _is_numeric(rows: Table, column: str) -> bool:

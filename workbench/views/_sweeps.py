@@ -24,19 +24,17 @@ def page(sweep: Sweep) -> Page:
         skipped = f" Too large for a CPU: {count(len(sweep.too_large), 'case')}." if sweep.too_large else ""
         blocks.append(f"Configs were checked without a GPU, and compiled for {sweep.machine.arch}.{skipped}")
         blocks += winners(sweep.recorded, "Recorded") if sweep.recorded else [NONE_RECORDED]
-    blocks += rejections(sweep.trials)
+    for cause, trials in rejected_by_cause(sweep.trials).items():
+        blocks.append(f"{cause}: {count(len(trials), 'config')}, such as {_name(trials[0])}: {trials[0].reason}")
     return Page(f"Sweep of {sweep.op}: {count(len(configs), 'config')}, {len(rejected)} rejected", blocks)
 
 
-def rejections(trials: list[Trial]) -> list[str]:
-    """A line for each cause."""
+def rejected_by_cause(trials: list[Trial]) -> dict[str, list[Trial]]:
+    """Each config once, by its first rejection."""
     by_cause: dict[str, list[Trial]] = {}
-    for trial in {_name(trial): trial for trial in reversed(trials) if trial.status == "rejected"}.values():
+    for trial in reversed({_name(trial): trial for trial in reversed(trials) if trial.status == "rejected"}.values()):
         by_cause.setdefault(trial.cause, []).append(trial)
-    return [
-        f"{cause}: {count(len(alike), 'config')}, such as {_name(alike[-1])}: {alike[-1].reason}"
-        for cause, alike in sorted(by_cause.items())
-    ]
+    return dict(sorted(by_cause.items()))
 
 
 def winners(sweep: Sweep, verb: str) -> list[str | Table]:

@@ -88,8 +88,8 @@ class Bounds:
             def derive(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
                 source = next((arg for arg in args if isinstance(arg, TensorHandle)), None)
-                if hasattr(source, "origin"):
-                    result.origin = source.origin
+                if origin := getattr(source, "origin", None):
+                    result.origin = origin
                 return result
 
             return derive

@@ -112,7 +112,7 @@ class CudaKernel:
         binary = self._binary(target, macros)
         converted = _converter(self.name, binary.parameters)(args)
         if (run := dry_run.get()) is not None:
-            run.compiled.append(compiled_cuda(self.name, target, binary))
+            run.compiled.append(compiled_cuda(self.name, target, binary, shared_bytes))
         elif 0 not in grid:
             if (function := self._functions.get((device.index, macros))) is None:
                 from ._driver import Function

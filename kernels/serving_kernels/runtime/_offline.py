@@ -42,7 +42,7 @@ class _LocatedSource(ASTSource):
     """Cached under its IR, which names its files."""
 
     def __init__(self, source: ASTSource, module: str) -> None:
-        vars(self).update(vars(source))
+        self.__dict__ = dict(vars(source))
         self._module = module
 
     def hash(self) -> str:

@@ -70,8 +70,8 @@ def test_a_sweep_fills_the_map_groups_rejections_and_exports_its_winner(tuner, t
     panel = tuner(doubling([*times, "stops short", "writes nothing", "raises"], sizes=[1, 2]), timer=looked_up(times))
     assert panel.buttons["export"].disabled
     shown = cells(swept(panel))
-    assert [shown[size, "mode=quick"] for size in "12"] == ["<b>5.00 ★</b>", "20.00"]
-    assert shown["2", "mode=raises"] == "rejected"
+    assert [shown[f"n={size}", "mode=quick"] for size in "12"] == ["<b>5.00 ★</b>", "20.00"]
+    assert shown["n=2", "mode=raises"] == "rejected"
     assert all(said in panel._sweeping.outcome.value for said in ("wrong: 2 configs", "error: 1 config", "no luck"))
 
     panel.buttons["export"].click()
@@ -97,7 +97,7 @@ def test_stop_ends_even_a_hung_config_and_resume_keeps_what_was_done(tuner, tmp_
     panel.buttons["stop"].click()
     assert "Sweep stopped: 1 of 2" in repr(panel.wait(60))
     assert (panel.buttons["start"].description, panel.sweep) == ("Resume sweep", None)
-    assert cells(panel) == {("1", "mode=first"): "3.00", ("1", "mode=second"): ""}
+    assert cells(panel) == {("n=1", "mode=first"): "3.00", ("n=1", "mode=second"): ""}
 
     gate.touch()
     assert (swept(panel).sweep.reused, panel.sweep.rejected) == (1, [])
@@ -112,7 +112,7 @@ def test_a_sweep_in_which_nothing_is_right_says_so(tuner):
 def test_a_click_chooses_the_cell_and_opens_its_assembly(tuner):
     panel = swept(tuner(run_cell(ROW_SUM)["tiled"], BLOCK=[64, 32]))
     assert set(cells(panel).values()) == {"right"} or torch.cuda.is_available()
-    click(panel, "3", "BLOCK=32")
+    click(panel, "tokens=3", "BLOCK=32")
     assembly = panel.wait(120).reading.assembly
     assert (assembly.case["tokens"], assembly.config, panel._drawer.selected_index) == (3, {"BLOCK": 32}, 0)
     assert "LDG" in panel._assembly.value
@@ -137,7 +137,7 @@ def test_without_a_gpu_only_a_recording_of_this_source_is_shown(tuner, tmp_path,
     panel = tuner(moody).wait(120)
     assert "In a sweep recorded on Some GPU" in repr(panel)
     assert "microseconds recorded on Some GPU" in repr(panel)
-    assert cells(swept(panel))["1", "mode=usual"] == "10.00, right"
+    assert cells(swept(panel))["n=1", "mode=usual"] == "10.00, right"
 
     edited = tuner(doubling(["another", "quick"])).wait(120)
     assert (cells(edited), "Some GPU" in repr(edited)) == ({}, False)
