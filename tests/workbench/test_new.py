@@ -1,3 +1,4 @@
+import functools
 import importlib
 import importlib.util
 import json
@@ -87,6 +88,8 @@ def test_in_a_checkout_it_follows_the_layout(workbench, checkout, monkeypatch):
     monkeypatch.chdir("..")
     importlib.invalidate_caches()
     assert "ours" in list(wb.ops)
+    # A worker process would import the real packages, which this checkout extends only here.
+    monkeypatch.setattr(wb, "check", functools.partial(wb.check, isolate=False))
     run_tests(run_cell(Path("tests/serving_kernels/contrib/test_ours.py").read_text()))
     assert Path("notebooks/contrib/ours.ipynb").is_file()
     assert workbench("new", "second")[0] == 0

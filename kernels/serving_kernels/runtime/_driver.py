@@ -14,10 +14,13 @@ _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
 def _call(function: Any, *args: Any) -> Any:
-    status, *results = function(*args)
-    if status:
-        raise RuntimeError(f"{function.__name__} failed: {status.name}")
-    return results[0] if results else None
+    return _result(function, function(*args))
+
+
+def _result(function: Any, returned: tuple[Any, ...]) -> Any:
+    if returned[0]:
+        raise RuntimeError(f"{function.__name__} failed: {returned[0].name}")
+    return returned[-1]
 
 
 def _dependent_launch() -> Any:
@@ -33,14 +36,15 @@ class Function:
     def __init__(self, binary: Binary, device: int) -> None:
         self._device = device
         self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, device))
+        self._context_id = int(self._context)
         module = self._in_context(driver.cuModuleLoadData, binary.cubin)
         self._function = self._in_context(driver.cuModuleGetFunction, module, binary.symbol.encode())
         self._dependent = [_dependent_launch()]
 
     def _in_context(self, function: Any, *args: Any) -> Any:
         # The calling thread may have another GPU current, or none yet.
-        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
-            return _call(function, *args)
+        if int(driver.cuCtxGetCurrent()[1]) == self._context_id:
+            return _result(function, function(*args))
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             return _call(function, *args)

@@ -10,16 +10,18 @@ and take views that start where they do.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
+from ._call_key import describe
 from ._spans import span
 from ._target import dry_run
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Tensors = tuple[torch.Tensor, ...]
 # Launches again. It is given the addresses of all the tensors of a call.
 Start = Callable[[list[int]], None]
 
@@ -36,10 +38,6 @@ recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=Non
 plans: dict[tuple[Any, ...], "_Plan | None"] = {}
 
 _MOST_PLANS = 4096
-# The most that any launcher asks of an address.
-_ALIGNMENT = 32
-_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
-_PLAIN = frozenset([bool, int, float, str])
 
 
 def replayable(*, writes: str | None = None) -> Callable[[Function], Function]:
@@ -50,15 +48,15 @@ def replayable(*, writes: str | None = None) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            if dry_run.get() is not None or (described := _describe(function, args)) is None:
+            if dry_run.get() is not None or (described := describe(args)) is None:
                 return function(*args)
-            key, tensors, addresses = described
+            key, tensors, addresses = (function, described[0]), described[1], described[2]
             if (plan := plans.get(key)) is not None:
                 return plan.run(tensors, addresses) if plan.suits(tensors, addresses) else function(*args)
             if key in plans:
                 return function(*args)
             result, launches = _recorded(function, args)
-            outputs = None if written is None else _describe(function, [args[written]])
+            outputs = None if written is None else describe((args[written],))
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
             plans[key] = _plan(tensors, outputs[2] if outputs else [], launches, result)
@@ -67,33 +65,6 @@ def replayable(*, writes: str | None = None) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return decorate
-
-
-def _describe(function: Any, args: Iterable[Any]) -> tuple[tuple[Any, ...], list[torch.Tensor], list[int]] | None:
-    """A key, the tensors and their addresses; or None if an argument is of a kind that a key cannot stand for."""
-    key, tensors, addresses, values = [function], [], [], list(args)
-    for value in values:
-        if value is None:
-            key.append(None)
-        elif (kind := type(value)) in _PLAIN:
-            key += kind, value or repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
-        elif kind in _TENSORS:
-            try:
-                address, strides = value.data_ptr(), value.stride()
-            except RuntimeError:  # it has no storage, as under vmap
-                return None
-            tensors.append(value)
-            addresses.append(address)
-            key += value.shape, strides, value.dtype, value.device, address % _ALIGNMENT, addresses.index(address)
-        elif hasattr(kind, "__dataclass_fields__"):
-            key.append(kind)
-            values += vars(value).values()
-        elif isinstance(value, tuple) and value and type(value[0]) in _TENSORS:
-            key += kind, len(value)
-            values += value
-        else:
-            return None
-    return tuple(key), tensors, addresses
 
 
 def _recorded(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Launch]]:
@@ -115,7 +86,7 @@ class _Plan(NamedTuple):
     result_type: Any
     result: list[int]
 
-    def suits(self, tensors: list[torch.Tensor], addresses: list[int]) -> bool:
+    def suits(self, tensors: Tensors, addresses: list[int]) -> bool:
         for place in self.written:
             if tensors[place].requires_grad:
                 return False
@@ -124,24 +95,27 @@ class _Plan(NamedTuple):
                 return False
         return True
 
-    def run(self, tensors: list[torch.Tensor], addresses: list[int]) -> Any:
+    def run(self, tensors: Tensors, addresses: list[int]) -> Any:
         for shape, dtype in self.allocations:
-            tensors.append(tensor := tensors[0].new_empty(shape, dtype=dtype))
-            addresses.append(tensor.data_ptr())
+            tensors += (tensors[0].new_empty(*shape, dtype=dtype),)
+            addresses.append(tensors[-1].data_ptr())
         for start in self.starts:
             start(addresses)
         if self.result_type is not None:
-            return self.result_type._make([tensors[place] for place in self.result])
+            return tuple.__new__(self.result_type, map(tensors.__getitem__, self.result))
         return tensors[self.result[0]] if self.result else None
 
 
-def _plan(given: list[torch.Tensor], written_at: list[int], launches: list[Launch], result: Any) -> _Plan | None:
+def _plan(given: Tensors, written_at: list[int], launches: list[Launch], result: Any) -> _Plan | None:
     used = [tensor for launch in launches for tensor in launch.tensors]
     if not launches or not all(tensor.numel() for tensor in [*given, *used]):  # an empty tensor has no address
         return None
     addresses = [tensor.data_ptr() for tensor in given]
     fresh = list({tensor.data_ptr(): tensor for tensor in used if tensor.data_ptr() not in addresses}.values())
-    if any(tensor._base is not None or tensor.storage_offset() or not tensor.is_contiguous() for tensor in fresh):
+    if any(
+        tensor._base is not None or tensor.storage_offset() or not tensor.is_contiguous() or not tensor.dim()
+        for tensor in fresh
+    ):
         return None
     tensors = [*given, *fresh]
     addresses += [tensor.data_ptr() for tensor in fresh]
@@ -152,9 +126,10 @@ def _plan(given: list[torch.Tensor], written_at: list[int], launches: list[Launc
 
     spans = [span(tensor.shape, tensor.stride()) * tensor.itemsize for tensor in given]
     written = [place for place in range(len(given)) if addresses[place] in written_at]
+    pairs = {(min(place, other), max(place, other)) for place in written for other in range(len(given))}
     return _Plan(
         written,
-        [(w, o, -spans[w], spans[o]) for w in written for o in range(len(given)) if addresses[w] != addresses[o]],
+        [(a, b, -spans[a], spans[b]) for a, b in pairs if addresses[a] != addresses[b]],
         [(tuple(tensor.shape), tensor.dtype) for tensor in fresh],
         [launch.prepare([addresses.index(tensor.data_ptr()) for tensor in launch.tensors]) for launch in launches],
         type(result) if isinstance(result, tuple) else None,

@@ -1,0 +1,71 @@
+"""A key for everything about a call that its checks and its launcher can see, made in a few microseconds.
+
+It is most of what a repeated call costs besides its launch, so the loops are left to `map` and `itemgetter`.
+"""
+
+import functools
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Values = tuple[Any, ...]
+
+_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
+_PLAIN = frozenset([bool, int, str])
+_described = operator.attrgetter("shape", "dtype", "device")
+# No launcher asks more of an address than where it lies in a sector of 32 bytes.
+_misalignment = (31).__and__
+
+
+class _Form:
+    """Where the arguments of each kind are, for one sequence of types. Being part of a key, it tells 1 from True."""
+
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        def where(test: Callable[[type], bool]) -> list[int]:
+            return [position for position, kind in enumerate(kinds) if test(kind)]
+
+        tensors, plain, floats = where(_TENSORS.__contains__), where(_PLAIN.__contains__), where(lambda k: k is float)
+        self.nested = where(lambda kind: issubclass(kind, tuple) or hasattr(kind, "__dataclass_fields__"))
+        self.is_known = len(tensors + plain + floats + self.nested) + kinds.count(type(None)) == len(kinds)
+        self.tensors, self.plain, self.floats = map(_picker, (tensors, plain, floats))
+        self.packed = struct.Struct(f"{len(floats)}d").pack  # as numbers, 0.0 and -0.0 are equal
+
+
+def _picker(positions: list[int]) -> Callable[[Values], Values]:
+    """Given fewer than two positions, itemgetter would not return a tuple."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+_form_of = functools.lru_cache(maxsize=1024)(_Form)
+
+
+def describe(values: Values) -> tuple[Values, Values, list[int]] | None:
+    """A key, the tensors and their addresses; or None if an argument is of a kind that a key cannot stand for.
+
+    An argument may be a tuple of tensors, or a dataclass of tensors and plain values.
+    """
+    form = _form_of(tuple(map(type, values)))
+    if nested := form.nested:
+        for position in nested:
+            if not isinstance(items := values[position], tuple):
+                values += tuple(vars(items).values())
+            elif items and type(items[0]) in _TENSORS:
+                values += items
+            else:
+                return None
+        form = _form_of(tuple(map(type, values)))
+    if not form.is_known or form.nested != nested:
+        return None
+    tensors = form.tensors(values)
+    try:
+        addresses = [*map(torch.Tensor.data_ptr, tensors)]
+        layouts = *map(_described, tensors), *map(torch.Tensor.stride, tensors), *map(_misalignment, addresses)
+    except RuntimeError:  # it has no storage, as under vmap
+        return None
+    aliases = None if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))
+    return (form, form.plain(values), form.packed(*form.floats(values)), layouts, aliases), tensors, addresses
