@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 import serving_kernels as sk
+from serving_kernels.runtime._replay import plans
 
 TOKENS = 16
 
@@ -23,6 +24,11 @@ def host_us(call: Callable[[], object], calls: int = 50, before: Callable[[], ob
             call()
         samples.append((time.perf_counter() - start) * 1e6 / calls)
     return statistics.median(samples)
+
+
+def as_first(call: Callable[[], object]) -> None:
+    plans.clear()
+    call()
 
 
 def calls() -> dict[str, Callable[..., object]]:
@@ -54,11 +60,10 @@ def calls() -> dict[str, Callable[..., object]]:
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         raise SystemExit("Host time is that of real launches, so this needs a GPU.")
-    from serving_kernels.runtime._replay import plans
-
-    print(f"{torch.cuda.get_device_name()}\n\n| Call | `cuda` | `triton` | `auto` | `auto`, first of its form |")
-    print("|---|---|---|---|---|")
+    print(f"{torch.cuda.get_device_name()}\n\n| Call | `cuda` | `triton` | `auto` | `auto`, first call | second call |")
+    print("|---|---|---|---|---|---|")
     for title, call in calls().items():
         times = [host_us(functools.partial(call, backend=backend)) for backend in ("cuda", "triton", "auto")]
         times.append(host_us(call, calls=1, before=plans.clear))
+        times.append(host_us(call, calls=1, before=functools.partial(as_first, call)))
         print(f"| {title} | {' | '.join(f'{us:.1f}' for us in times)} |")

@@ -39,9 +39,8 @@ def distinct_rows(name: str, value: torch.Tensor) -> None:
 
 
 def mark_written(value: torch.Tensor) -> None:
-    """So that autograd refuses a backward pass through what a kernel has overwritten."""
-    if value.requires_grad:
-        torch.autograd.graph.increment_version(value)
+    """So that autograd, and a graph runner that lends its inputs, can tell what a kernel has overwritten."""
+    torch.autograd.graph.increment_version(value)
 
 
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str = "") -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._overlap import Overlap
 from .grammar.argmax import _masked_argmax
 from .grammar.bitmask import _apply_bitmask
 from .moe.align import _align_blocks
@@ -119,7 +120,10 @@ def sum_reduce_into(
     shared: Tensor | None = None,
     backend: str = "auto",
 ) -> None:
-    _sum_reduce(x, scale, weights, ids, rows, shared, out, backend)
+    try:
+        _sum_reduce(x, scale, weights, ids, rows, shared, out, backend)
+    except Overlap:  # Inductor may give `out` the memory of an input that it was cloned from
+        out.copy_(_sum_reduce(x, scale, weights, ids, rows, shared, None, backend))
 
 
 @_op("logits")

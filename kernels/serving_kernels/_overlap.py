@@ -4,6 +4,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 
+class Overlap(ValueError):
+    """A kernel could overwrite what it has yet to read."""
+
+
 def overlap(source: torch.Tensor, out: torch.Tensor) -> bool:
     """In bytes, since the two may differ in dtype. Rows that take turns in one buffer do not overlap."""
     if source.is_meta or isinstance(source, FakeTensor) or not source.numel() or not out.numel():

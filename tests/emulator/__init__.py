@@ -69,4 +69,4 @@ def emulate(monkeypatch):
     """Until the patch is undone, `backend="cuda"` takes CPU tensors."""
     monkeypatch.setattr(CudaKernel, "launch", _launch)
     monkeypatch.setattr(_backends, "capability", lambda device: 80)
-    monkeypatch.setattr(_replay, "plans", {})
+    monkeypatch.setattr(_replay, "plans", type(_replay.plans)())

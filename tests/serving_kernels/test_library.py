@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -78,7 +79,7 @@ def test_one_whole_graph_serves_every_batch_size(compiler):
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=compiler)
     assert_as_reference(compiled, everything, 0, DEVICE)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for tokens in (7, 11):
+        for tokens in (3, 11):
             assert_as_reference(compiled, everything, tokens, DEVICE, tokens)
 
 
@@ -104,6 +105,24 @@ def test_a_post_made_outside_and_a_list_of_indices_compile():
 def test_a_bad_argument_is_named_while_compiling(step, said):
     with pytest.raises(Exception, match=said):
         torch.compile(step, fullgraph=True, backend="eager")(torch.zeros(3, 8, device=DEVICE))
+
+
+def test_numpy_numbers_work_outside_the_graph():
+    top_k, scale = np.int64(2), np.float32(2.5)
+
+    def step(logits, x):
+        post = sk.PostProcess(shared_experts=top_k, shared_weight=scale)
+        return sk.topk_route(logits, top_k, post=post), sk.sum_reduce(x, scale=scale)
+
+    given = tensors(0, DEVICE)
+    arguments = given["logits"], given["x"]
+    torch.testing.assert_close(torch.compile(step, backend="eager")(*arguments), step(*arguments))
+
+
+def test_the_op_is_right_when_the_compiler_gives_out_the_memory_of_an_input():
+    x, rows = torch.arange(4.0, device=DEVICE).view(2, 2), torch.tensor([[1], [0]], device=DEVICE)
+    torch.ops.serving_kernels.sum_reduce_into(x, x, rows=rows)
+    assert x.tolist() == [[2, 3], [0, 1]]
 
 
 def test_no_gradient_is_recorded():

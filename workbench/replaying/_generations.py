@@ -56,10 +56,16 @@ def _run(name: str, generate: Generate, clock: Clock) -> tuple[Steps, list[float
         raise TypeError(f"{name} returned {type(stream).__name__} but must yield its tokens as they come")
     for tokens in stream:
         # A token has come once the host has it, so a tensor is read before the clock is.
-        on_host = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        on_host = _on_host(tokens)
         stamps.append(clock())
-        steps.append(list(on_host) if isinstance(on_host, (list, tuple)) else [on_host])
+        steps.append(on_host if isinstance(on_host, list) else [on_host])
     return steps, [round((end - start) * 1e6, 2) for start, end in itertools.pairwise(stamps)]
+
+
+def _on_host(tokens: Any) -> Any:
+    if isinstance(tokens, (list, tuple)):
+        return list(map(_on_host, tokens))
+    return tokens.tolist() if hasattr(tokens, "tolist") else tokens
 
 
 def _counts(name: str, steps: Steps) -> list[int]:

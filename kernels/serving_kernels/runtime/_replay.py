@@ -1,13 +1,15 @@
 """Repeat an op's launches without repeating the Python that chose them.
 
 Checks, table look-up and launcher take several times as long as a launch, and all they look at is the plain
-arguments and the tensors' shapes, strides, types and alignment. So the first call with a given set of those notes
+arguments and the tensors' shapes, strides, types and alignment. So the second call with a given set of those notes
 its allocations and launches, and later ones make the same with their own tensors.
 
 That asks one thing of an op: a call that launches kernels must do nothing else to tensors but allocate them
 and take views that start where they do.
 """
 
+import collections
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -34,14 +36,16 @@ class Launch(NamedTuple):
 
 
 recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
-# None where a call cannot be repeated, such as one that takes the reference.
-plans: dict[tuple[Any, ...], "_Plan | None"] = {}
+plans: collections.OrderedDict[tuple[Any, ...], "_Plan | str"] = collections.OrderedDict()
 
+# Making a plan takes as long as the call itself, which would be wasted on a size that never comes again.
+_SEEN_ONCE = "seen once"
+_NOT_REPEATABLE = "not repeatable"  # such as a call that takes the reference
 _MOST_PLANS = 4096
 
 
 def replayable(*, writes: str | None = None) -> Callable[[Function], Function]:
-    """For a function that takes its arguments by position. `writes` names the one whose overlaps it checks."""
+    """For a function that takes its arguments by position. `writes` names the one that it overwrites."""
 
     def decorate(function: Function) -> Function:
         written = None if writes is None else list(inspect.signature(function).parameters).index(writes)
@@ -51,16 +55,19 @@ def replayable(*, writes: str | None = None) -> Callable[[Function], Function]:
             if dry_run.get() is not None or (described := describe(args)) is None:
                 return function(*args)
             key, tensors, addresses = (function, described[0]), described[1], described[2]
-            if (plan := plans.get(key)) is not None:
-                return plan.run(tensors, addresses) if plan.suits(tensors, addresses) else function(*args)
-            if key in plans:
-                return function(*args)
-            result, launches = _recorded(function, args)
-            outputs = None if written is None else describe((args[written],))
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            plans[key] = _plan(tensors, outputs[2] if outputs else [], launches, result)
-            return result
+            if type(plan := plans.get(key)) is _Plan:
+                return plan.run(tensors, addresses) if plan.is_apart(addresses) else function(*args)
+            if plan is _SEEN_ONCE:
+                result, launches = _recorded(function, args)
+                outputs = None if written is None else describe((args[written],))
+                plans[key] = _plan(tensors, outputs[2] if outputs else [], launches, result) or _NOT_REPEATABLE
+                return result
+            if plan is None:
+                plans[key] = _SEEN_ONCE
+                if len(plans) > _MOST_PLANS:
+                    with contextlib.suppress(KeyError):  # another thread has emptied it
+                        plans.popitem(last=False)
+            return function(*args)
 
         return cast(Function, call)
 
@@ -86,16 +93,15 @@ class _Plan(NamedTuple):
     result_type: Any
     result: list[int]
 
-    def suits(self, tensors: Tensors, addresses: list[int]) -> bool:
-        for place in self.written:
-            if tensors[place].requires_grad:
-                return False
+    def is_apart(self, addresses: list[int]) -> bool:
         for place, other, low, high in self.overlaps:  # noqa: SIM110, since a generator takes twice as long
             if low < addresses[place] - addresses[other] < high:
                 return False
         return True
 
     def run(self, tensors: Tensors, addresses: list[int]) -> Any:
+        if self.written:
+            torch.autograd.graph.increment_version([*map(tensors.__getitem__, self.written)])
         for shape, dtype in self.allocations:
             tensors += (tensors[0].new_empty(*shape, dtype=dtype),)
             addresses.append(tensors[-1].data_ptr())

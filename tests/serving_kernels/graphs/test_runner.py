@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import serving_kernels as sk
 from serving_kernels.graphs import CaptureError, GraphPolicy, GraphRunner, is_capturing
+from tests.support import kernels
 from workbench._graphs import keep_gpu_busy
 
 
@@ -274,3 +275,14 @@ def test_a_wrong_runner_is_refused(changes, said):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=said):
         GraphRunner(**arguments | changes)
     assert not is_capturing()
+
+
+@kernels
+def test_a_write_to_an_input_by_one_of_our_kernels_is_refused(backend, device):
+    def step(logits, bitmask, live_tokens):
+        sk.apply_bitmask(logits, bitmask, backend=backend)
+
+    examples = {"logits": torch.ones(2, 32, device=device), "bitmask": torch.ones(2, 1, device=device).int()}
+    for _ in range(2):  # the second time, every call is a repeat
+        with pytest.raises(ValueError, match="writes to logits"):
+            GraphRunner(step, examples, [2])

@@ -1,4 +1,4 @@
-"""A second call of the same form repeats the launches of the first."""
+"""From its third call on, a call of the same form only repeats the launches."""
 
 import functools
 import json
@@ -27,9 +27,9 @@ def chosen(monkeypatch):
 @repeating
 @every_call
 def test_a_repeated_call_is_right_on_other_tensors(call, backend, device, chosen):
-    for seed in range(3):
+    for seed in range(4):
         assert_as_reference(functools.partial(call, backend=backend), call, seed, device)
-    assert len(chosen) == 1
+    assert len(chosen) == 2
 
 
 class Work(TorchDispatchMode):
@@ -60,7 +60,7 @@ def test_ops_do_nothing_that_a_repeat_would_miss(backend, tokens, monkeypatch):
 def test_what_a_launcher_sees_tells_calls_apart(backend, device):
     x = torch.randn(3, 2, 32, device=device)
     variants = [x, shifted(x, offset=1)[0], shifted(x, padding=1)[0], x[:2], x.half(), x.bfloat16()]
-    for variant in variants * 2:
+    for variant in variants * 3:
         for scale in (0.0, -0.0, 1, 2.5):
             got, expected = (sk.sum_reduce(variant, scale=scale, backend=b) for b in (backend, "reference"))
             assert torch.equal(got, expected)
@@ -76,16 +76,17 @@ def test_one_tensor_passed_twice_is_not_taken_for_two(backend, device):
         torch.ones(2, 8, device=device),
         torch.zeros(2, 8, device=device),
     )
-    assert sk.sum_reduce(x, shared=shared, out=shared, backend=backend) is shared
-    assert sk.sum_reduce(x, shared=shared, out=out, backend=backend) is out
-    assert (shared.unique().item(), out.unique().item()) == (3, 5)
+    for target in (shared, shared, shared, out):
+        assert sk.sum_reduce(x, shared=shared, out=target, backend=backend) is target
+    assert (shared.unique().item(), out.unique().item()) == (7, 9)
 
 
 @repeating
 def test_a_repeat_still_refuses_an_overlap_and_marks_what_it_writes(backend, device):
     memory = torch.ones(96, device=device)
     x = memory[:32].view(2, 2, 8)
-    sk.sum_reduce(x, out=memory[32:48].view(2, 8), backend=backend)
+    for _ in range(2):
+        sk.sum_reduce(x, out=memory[32:48].view(2, 8), backend=backend)
     with pytest.raises(ValueError, match="out overlaps x"):
         sk.sum_reduce(x, out=memory[24:40].view(2, 8), backend=backend)
 
@@ -97,7 +98,7 @@ def test_a_repeat_still_refuses_an_overlap_and_marks_what_it_writes(backend, dev
 
 @repeating
 def test_listed_indices_and_single_rows_are_right_every_time(backend, device):
-    for row in (0, 1, 0):
+    for row in (0, 1) * 3:
         logits, bitmask = torch.zeros(2, 32, device=device), torch.full((2, 1), 4 << row, device=device).int()
         sk.apply_bitmask(logits, bitmask, indices=(row,), backend=backend)
         assert logits.isfinite().sum(1).tolist() == ([32, 1] if row else [1, 32])
@@ -109,16 +110,17 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(backend, device, monkeypatch
     monkeypatch.setattr(_replay, "_MOST_PLANS", 3)
     for tokens in range(2, 9):
         x = torch.ones(tokens, 2, 8, device=device)
-        alive = [weakref.ref(x), weakref.ref(sk.sum_reduce(x, backend=backend))]
+        alive = [weakref.ref(x), *(weakref.ref(sk.sum_reduce(x, backend=backend)) for _ in range(3))]
         del x
-        assert [tensor() for tensor in alive] == [None, None]
+        assert [tensor() for tensor in alive] == [None] * 4
         assert 1 <= len(_replay.plans) <= 3
 
 
 @repeating
 def test_reloaded_tables_reach_a_call_that_was_repeating(backend, device, tables, chosen):
     x, config = torch.ones(2, 2, 8, device=device), {"THREADS": 32} if backend == "cuda" else {"BLOCK": 32}
-    sk.sum_reduce(x, backend=backend)
+    for _ in range(2):
+        sk.sum_reduce(x, backend=backend)
     arch = f"sm_{_backends.capability(x.device)}"
     table = {"format": "kernel-workbench/tuned-table", "version": 1, "op": "sum_reduce", "arch": arch}
     (tables / "sum_reduce").mkdir(parents=True)
@@ -126,7 +128,7 @@ def test_reloaded_tables_reach_a_call_that_was_repeating(backend, device, tables
     (tables / "sum_reduce" / f"{arch}.json").write_text(json.dumps(table | {"entries": entries}))
     sk.runtime.reload_tables()
     sk.sum_reduce(x, backend=backend)
-    assert chosen[0] != chosen[1] == (backend, config)
+    assert chosen[1] != chosen[2] == (backend, config)
 
 
 @gpu_backends

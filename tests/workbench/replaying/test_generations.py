@@ -34,6 +34,16 @@ def test_the_figures_of_known_waits(clock):
     assert [trace.x for trace in result.plot().data][:3] == [(10, 20), (2, 1), (1.5, 0.75)]
 
 
+def test_the_clock_waits_for_tokens_inside_a_list_too(clock):
+    class Pending(int):
+        def tolist(self):
+            clock.spend(500)
+            return int(self)
+
+    result = compare_generations({"lazy": generator(clock, (1, 1), wrap=lambda step: list(map(Pending, step)))})
+    assert result.timings[0].waits[0] == [2000, 2000]
+
+
 def test_variants_take_turns_and_their_first_runs_do_not_count(clock):
     order = []
 

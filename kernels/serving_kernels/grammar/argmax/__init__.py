@@ -2,6 +2,7 @@
 
 import torch
 
+from ..._compiling import call_op
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -29,8 +30,9 @@ def masked_argmax(
     The arguments are those of `apply_bitmask`, and `logits` is left unchanged. The lowest id wins a tie,
     and NaN counts as the largest value, as in `torch.argmax`.
     """
-    run = torch.ops.serving_kernels.masked_argmax if torch.compiler.is_compiling() else _masked_argmax
-    return run(logits, bitmask, vocab_size, backend)
+    if torch.compiler.is_compiling():
+        return call_op(torch.ops.serving_kernels.masked_argmax, logits, bitmask, vocab_size, backend)
+    return _masked_argmax(logits, bitmask, vocab_size, backend)
 
 
 @replayable()

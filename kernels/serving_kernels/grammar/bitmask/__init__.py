@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ... import _arguments as check
+from ..._compiling import call_op
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -44,7 +45,7 @@ def apply_bitmask(
     if indices is not None and not isinstance(indices, torch.Tensor):
         rows = min(matrix.shape[0] for matrix in torch.atleast_2d(logits, bitmask))
         indices = _as_tensor(indices, rows, logits.device)
-    torch.ops.serving_kernels.apply_bitmask(logits, bitmask, vocab_size, indices, tail, backend)
+    call_op(torch.ops.serving_kernels.apply_bitmask, logits, bitmask, vocab_size, indices, tail, backend)
 
 
 @replayable(writes="logits")

@@ -3,6 +3,7 @@
 import torch
 
 from ... import _arguments as check
+from ..._compiling import call_op
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -25,7 +26,7 @@ def align_blocks(ids: torch.Tensor, num_experts: int, block_size: int, *, backen
     [0, num_experts) are dropped. The results' shapes depend only on the arguments' shapes.
     """
     if torch.compiler.is_compiling():
-        return Alignment(*torch.ops.serving_kernels.align_blocks(ids, num_experts, block_size, backend))
+        return Alignment(*call_op(torch.ops.serving_kernels.align_blocks, ids, num_experts, block_size, backend))
     return _align_blocks(ids, num_experts, block_size, backend)
 
 

@@ -32,5 +32,5 @@ def checked_experts(ids: Any, num_experts: Any) -> int:
 
 def empty_alignment(ids: torch.Tensor, num_experts: int, block_size: int) -> Alignment:
     """Room for the worst case, in which every expert that can have a slot needs the most padding."""
-    blocks = (ids.numel() + min(num_experts, ids.numel()) * (block_size - 1)) // block_size
+    blocks = (ids.numel() + torch.sym_min(num_experts, ids.numel()) * (block_size - 1)) // block_size
     return Alignment(*(ids.new_empty(size, dtype=torch.int32) for size in (blocks * block_size, blocks, 1)))

@@ -3,6 +3,7 @@
 import torch
 
 from ... import _arguments as check
+from ..._compiling import call_op
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -28,7 +29,7 @@ def permute(hidden: torch.Tensor, ids: torch.Tensor, num_experts: int, *, backen
     `sum_reduce(..., rows=rows)` undoes the permutation.
     """
     if torch.compiler.is_compiling():
-        return Permutation(*torch.ops.serving_kernels.permute(hidden, ids, num_experts, backend))
+        return Permutation(*call_op(torch.ops.serving_kernels.permute, hidden, ids, num_experts, backend))
     return _permute(hidden, ids, num_experts, backend)
 
 

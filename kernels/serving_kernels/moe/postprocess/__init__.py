@@ -3,6 +3,7 @@
 import torch
 
 from ... import _arguments as check
+from ..._compiling import call_op
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -30,7 +31,7 @@ def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess
     `topk_route(..., post=post)` gives the same result without this second launch.
     """
     if torch.compiler.is_compiling():
-        return Routing(*torch.ops.serving_kernels.topk_postprocess(weights, ids, *fields_of(post), backend))
+        return Routing(*call_op(torch.ops.serving_kernels.topk_postprocess, weights, ids, *fields_of(post), backend))
     return _topk_postprocess(weights, ids, post, backend)
 
 

@@ -3,7 +3,8 @@
 import torch
 
 from ... import _arguments as check
-from ..._overlap import overlap
+from ..._compiling import call_op
+from ..._overlap import Overlap, overlap
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -43,8 +44,8 @@ def sum_reduce(
     if not torch.compiler.is_compiling():
         return _sum_reduce(x, scale, weights, ids, rows, shared, out, backend)
     if out is None:
-        return torch.ops.serving_kernels.sum_reduce(x, scale, weights, ids, rows, shared, backend)
-    torch.ops.serving_kernels.sum_reduce_into(out, x, scale, weights, ids, rows, shared, backend)
+        return call_op(torch.ops.serving_kernels.sum_reduce, x, scale, weights, ids, rows, shared, backend)
+    call_op(torch.ops.serving_kernels.sum_reduce_into, out, x, scale, weights, ids, rows, shared, backend)
     return out
 
 
@@ -93,5 +94,5 @@ def _check_writable(out: torch.Tensor, **inputs: torch.Tensor | None) -> None:
         if tensor is not None and overlap(tensor, out):
             in_place = name == "shared" and (tensor.data_ptr(), tensor.stride(0)) == (out.data_ptr(), out.stride(0))
             if not in_place:
-                raise ValueError(f"out overlaps {name}, so a sum could overwrite what is still to be read")
+                raise Overlap(f"out overlaps {name}, so a sum could overwrite what is still to be read")
     check.mark_written(out)

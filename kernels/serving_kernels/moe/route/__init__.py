@@ -2,6 +2,7 @@
 
 import torch
 
+from ..._compiling import call_op
 from ...runtime._backends import Backends, power_of_two
 from ...runtime._replay import replayable
 from ...runtime._table_format import Value
@@ -67,7 +68,7 @@ def topk_route(
     if not torch.compiler.is_compiling():
         return _topk_route(*arguments, post, out, backend)
     post = _NO_POST if post is None else post
-    routing = Routing(*torch.ops.serving_kernels.topk_route(*arguments, *fields_of(post), backend))
+    routing = Routing(*call_op(torch.ops.serving_kernels.topk_route, *arguments, *fields_of(post), backend))
     return routing if out is None else copied_into(checked_buffers(out, logits, top_k, post), routing)
 
 
