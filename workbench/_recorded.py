@@ -60,7 +60,11 @@ def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Benc
         # Those not asked for count too: one may be a wrapper that calls another.
         if is_whole and all(timed_source(own[name]) == sources[name] for name in sources.keys() & own.keys()):
             entrants = [entrant for entrant in bench.entrants if entrant.name in names]
-            return dataclasses.replace(bench, cache=cache, entrants=entrants, timings=timings, recorded=True)
+            asked = tuple(f"{name}{case}:" for name in names for case in ["", *(f" at {label(c)}" for c in wanted)])
+            left_out = [reason for reason in bench.left_out if reason.startswith(asked)]
+            return dataclasses.replace(
+                bench, cache=cache, entrants=entrants, timings=timings, left_out=left_out, recorded=True
+            )
     return None
 
 

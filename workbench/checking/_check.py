@@ -60,6 +60,7 @@ def check(
     isolate: bool,
     thorough: bool,
     progress: Progress,
+    timeout: float = TIMEOUT,
 ) -> CheckReport:
     op, on_gpu = impls[0].op, torch.cuda.is_available()
     examiner = Examiner(impls, saved)
@@ -72,7 +73,7 @@ def check(
 
         def run(impl: Impl, case: Case, limited: bool) -> Outcome:
             try:
-                return examine(runner, impl.name, case, config, thorough=thorough, limited=limited)
+                return examine(runner, impl.name, case, config, thorough=thorough, limited=limited, timeout=timeout)
             except WorkerLost as lost:
                 raise Mismatch(
                     str(lost), impl=impl.name, case=plain(case), config=plain(impl.defaults | config)

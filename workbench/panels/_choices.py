@@ -11,11 +11,11 @@ from serving_kernels._arguments import FLOATS
 
 from .._cases import Case, Config, distinct, label, parameters_of, plain, values_of
 from .._model_cases import cases_of, is_shaped_by_models, shape_for
-from .._op import Impl
+from .._op import Impl, Op
 from ..ops._models import PRESETS
 
 _BATCH_NAMES = ("tokens", "rows", "batch", "batch_size")
-_INCUMBENT = "incumbent"
+_INCUMBENT = "(incumbent)"
 
 
 @dataclass(frozen=True)
@@ -34,66 +34,75 @@ def _size_parameter(cases: list[Case]) -> str | None:
     return max(sizes, key=lambda name: (name in _BATCH_NAMES, len({case[name] for case in cases})), default=None)
 
 
-def _dropdown(name: str, options: Mapping[str, Any], selected: str | None = None) -> widgets.Dropdown:
+def _dropdown(name: str, options: Mapping[str, Any]) -> widgets.Dropdown:
     control = widgets.Dropdown(options=list(options.items()), description=name, layout={"width": "max-content"})
     control.style.description_width = "initial"
-    control.index = list(options).index(selected) if selected else 0
     return control
+
+
+def _chosen(control: widgets.Dropdown) -> Any:
+    """By position: `value` lags behind while the observers run, and confuses 1 with True."""
+    return control.options[control.index][1]
 
 
 def _by_label(values: list[Any]) -> dict[str, Any]:
     return {str(plain({"": value})[""]): value for value in values}
 
 
-class Choices(widgets.VBox):
-    """`controls` has a drop-down list for each of impl, model, case, the batch size, dtype and the config."""
+def _shapes(op: Op, narrow: Mapping[str, Any], first: Case) -> dict[str, Case]:
+    """What each model on offer sets. As in every verb, a keyword beats the model's value."""
+    if not is_shaped_by_models(op):
+        return {"as declared": {}}
+    asked = values_of(narrow.get("model", first.get("model", [])))
+    models = {m if str(m) in PRESETS else label(shape_for(op, m)): m for m in asked}
+    models |= ({} if "model" in first else {"as declared": None}) | {name: name for name in PRESETS}
+    return {
+        name: {k: v for k, v in shape_for(op, model).items() if k == "model" or k not in narrow} if model else {}
+        for name, model in models.items()
+    }
 
+
+class Choices(widgets.VBox):
     def __init__(self, impls: list[Impl], narrow: dict[str, Any], on_change: Callable[[], None]) -> None:
         op, self._on_change, self._is_quiet = impls[0].op, on_change, False
-        has_models = is_shaped_by_models(op)
-        asked = values_of(narrow.get("model", [])) if has_models else []
-        cases = cases_of(op, [], {k: v for k, v in narrow.items() if k != "model" or not asked})
-        self._size, self._declared = _size_parameter(op.cases), cases
-        options: dict[str, dict[str, Any]] = {"impl": {impl.name: impl for impl in impls}}
-        if has_models:
-            shapes = {name: shape_for(op, name) for name in PRESETS}
-            named = {m if str(m) in PRESETS else label(shape_for(op, m)): shape_for(op, m) for m in asked}
-            options["model"] = named | {"as declared": {}} | shapes
-        own = {self._size, "dtype" if isinstance(cases[0].get("dtype"), torch.dtype) else None}
-        rests = distinct({k: v for k, v in case.items() if k not in own} for case in cases)
-        varying = [name for name in parameters_of(rests) if len({label({name: r.get(name)}) for r in rests}) > 1]
-        options["case"] = {label({name: rest.get(name) for name in varying}): rest for rest in rests}
+        apart = {"model"} if is_shaped_by_models(op) else set()
+        self._declared = cases = cases_of(op, [], {k: v for k, v in narrow.items() if k not in apart})
+        self._size, self._parameters = _size_parameter(op.cases), {}
         if self._size:
             sizes = {case[self._size] for case in cases}
             between = {2**power for power in range(31) if min(sizes) < 2**power < max(sizes)}
-            options[self._size] = _by_label(sorted(sizes | between))
-        if "dtype" in own:
-            options["dtype"] = _by_label(
-                [*(case["dtype"] for case in cases), *FLOATS * cases[0]["dtype"].is_floating_point]
-            )
-        self._case_controls = {name: _dropdown(name, values) for name, values in options.items()}
-        self._config_controls: dict[str, widgets.Dropdown] = {}
+            self._parameters[self._size] = _dropdown(self._size, _by_label(sorted(sizes | between)))
+        if isinstance(dtype := cases[0].get("dtype"), torch.dtype):
+            dtypes = [*(case["dtype"] for case in cases), *FLOATS * dtype.is_floating_point]
+            self._parameters["dtype"] = _dropdown("dtype", _by_label(dtypes))
+        rests = distinct({k: v for k, v in case.items() if k not in {*apart, *self._parameters}} for case in cases)
+        self._varying = [name for name in parameters_of(rests) if len({label({name: r.get(name)}) for r in rests}) > 1]
+        self._impl = _dropdown("impl", {impl.name: impl for impl in impls})
+        self._model = _dropdown("model", _shapes(op, narrow, cases[0]))
+        self._case = _dropdown("case", {label({n: rest.get(n) for n in self._varying}): rest for rest in rests})
+        self._configs: dict[str, widgets.Dropdown] = {}
         self._config_row = widgets.HBox(layout={"flex_flow": "row wrap"})
-        shown = [control for control in self._case_controls.values() if len(control.options) > 1]
-        super().__init__([widgets.HBox(shown, layout={"flex_flow": "row wrap"}), self._config_row])
+        controls = [self._impl, self._model, self._case, *self._parameters.values()]
+        shown = widgets.HBox([c for c in controls if len(c.options) > 1], layout={"flex_flow": "row wrap"})
+        super().__init__([shown, self._config_row])
         self._offer_configs()
-        self._case_controls["impl"].observe(lambda _: self._offer_configs(), "index")
-        for control in self._case_controls.values():
+        self._impl.observe(lambda _: self._offer_configs(), "index")
+        for control in controls:
             control.observe(self._changed, "index")
 
     @property
     def controls(self) -> dict[str, widgets.Dropdown]:
-        return self._case_controls | self._config_controls
+        return {"impl": self._impl, "model": self._model, "case": self._case} | self._parameters | self._configs
 
     def _offer_configs(self) -> None:
-        impl = self._case_controls["impl"].value
-        self._config_controls = {
+        impl = _chosen(self._impl)
+        self._configs = {
             name: _dropdown(name, {_INCUMBENT: _INCUMBENT} | _by_label([*values, impl.defaults[name]]))
             for name, values in impl.space.items()
         }
-        for control in self._config_controls.values():
+        for control in self._configs.values():
             control.observe(self._changed, "index")
-        self._config_row.children = list(self._config_controls.values())
+        self._config_row.children = list(self._configs.values())
 
     def _changed(self, _: Any) -> None:
         if not self._is_quiet:
@@ -113,11 +122,11 @@ class Choices(widgets.VBox):
         self._on_change()
 
     def selection(self) -> Selection:
-        chosen = {name: control.options[control.index][1] for name, control in self._case_controls.items()}
-        impl, rest, shape = chosen.pop("impl"), chosen.pop("case"), chosen.pop("model", {})
-        order = parameters_of(self._declared)
-        case = dict(sorted((rest | shape | chosen).items(), key=lambda item: order.index(item[0])))
-        config = {name: c.options[c.index][1] for name, c in self._config_controls.items() if c.index}
+        impl, shape, rest = map(_chosen, (self._impl, self._model, self._case))
+        self._case.layout.display = "none" if shape.keys() >= set(self._varying) else None
+        values = rest | shape | {name: _chosen(control) for name, control in self._parameters.items()}
+        case = {name: values[name] for name in parameters_of(self._declared) if name in values}
+        config = {name: _chosen(control) for name, control in self._configs.items() if control.index}
         if self._size is None:
             return Selection(impl, case, config, [case], None)
         sizes = {each[self._size] for each in self._declared if plain(rest).items() <= plain(each).items()}

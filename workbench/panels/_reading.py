@@ -64,7 +64,7 @@ def readings(selection: Selection, peers: bool, timeout: float) -> Iterator[Read
     try:
         # Without a GPU the selected case may be too large to run, and the smallest of its sizes stands in.
         cases = distinct([case, *op.checks, *([] if torch.cuda.is_available() else selection.cases[:1])])
-        report = _check.check([impl], cases, reading.config, None, True, False, Progress())
+        report = _check.check([impl], cases, reading.config, None, True, False, Progress(), timeout)
         yield (reading := dataclasses.replace(reading, report=report))
         reading = dataclasses.replace(reading, bench=_timings(selection, reading.config, peers))
     except Exception as error:

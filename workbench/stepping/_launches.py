@@ -1,10 +1,9 @@
 """Run a launcher on the CPU up to the launch that is wanted, and trace one program of that."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from ._result import Layout, Trace
 
 # The interpreter takes milliseconds a program.
 MOST_PROGRAMS_SEARCHED = 128
+MOST_STEPS_SEARCHED = 10_000
 MOST_PROGRAMS_BEFORE = 2048
 
 
@@ -27,9 +27,8 @@ class _Done(BaseException):
 
 
 def trace_call(call: Callable[[], Any], launch: int | str, program: tuple[int, ...] | None, max_steps: int) -> Trace:
-    """`call` must start from the same inputs each time, since it is made again to trace a faulty program."""
     seen: list[str] = []
-    found: list[Trace | tuple[int, ...]] = []
+    found: list[Trace] = []
 
     def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         programs = Programs(kernel, grid, args, kwargs)
@@ -53,9 +52,7 @@ def trace_call(call: Callable[[], Any], launch: int | str, program: tuple[int, .
         with _redirect.launches_to(_redirect.Diversion(lambda _: True, handle)), torch.no_grad():
             call()
     except _Done:
-        if isinstance(found[0], Trace):
-            return dataclasses.replace(found[0], launches=tuple(seen))
-        return trace_call(call, launch, found[0], max_steps)
+        return dataclasses.replace(found[0], launches=tuple(seen))
     except runtime.NoGpuError as error:
         raise ValueError(f"only Triton kernels can be traced, and {error}; wb.assembly shows CUDA ones") from None
     if not seen:
@@ -67,52 +64,59 @@ def trace_call(call: Callable[[], Any], launch: int | str, program: tuple[int, .
     )
 
 
-def _traced(programs: Programs, program: tuple[int, ...] | None, max_steps: int) -> Trace | tuple[int, ...]:
-    """A trace, or the program to trace instead."""
-    index = program or (0, 0, 0)
-    if not all(0 <= i < size for i, size in zip(index, programs.grid, strict=True)):
+def _traced(programs: Programs, wanted: tuple[int, ...] | None, max_steps: int) -> Trace:
+    """Programs run in order, since one may depend on what an earlier one wrote. Each is held to `max_steps`."""
+    size, index = math.prod(programs.grid), wanted or (0, 0, 0)
+    if not size:
+        raise ValueError(f"the grid of {programs.name} is {programs.grid}, so no program runs")
+    if not all(i < length for i, length in zip(index, programs.grid, strict=True)):
         raise ValueError(f"program is {index} but the grid of {programs.name} is {programs.grid}")
-    recorder, fault, notes = Recorder(programs, max_steps), None, []
-    earlier = (index[0] * programs.grid[1] + index[1]) * programs.grid[2] + index[2]
-    if earlier < MOST_PROGRAMS_SEARCHED:
-        for other in itertools.islice(programs.indices(), earlier):
-            with contextlib.suppress(OutOfBounds):
-                programs.run([other], _ignore)
-    else:
-        notes.append("The programs before it were not run.")
+    return _after_its_forerunners(programs, wanted, max_steps) if wanted else _first_to_fail(programs, max_steps)
+
+
+def _first_to_fail(programs: Programs, max_steps: int) -> Trace:
+    traces = _in_order(programs, programs.indices(), max_steps)
+    first, ended = next(traces), 0
+    for trace in itertools.chain([first], traces):
+        if trace.fault or trace.cut:
+            return trace
+        ended += 1
+    size = math.prod(programs.grid)
+    searched = f"all {size}" if ended == size else f"the first {ended} of {size:,}"
+    return dataclasses.replace(first, notes=(f"No fault in {searched} programs.",) * (size > 1))
+
+
+def _after_its_forerunners(programs: Programs, wanted: tuple[int, ...], max_steps: int) -> Trace:
+    notes: list[str] = []
+    ran = 0
+    for trace in _in_order(programs, itertools.takewhile(wanted.__ne__, programs.indices()), max_steps):
+        ran += 1
+        if (trace.fault or trace.cut) and not notes:
+            notes.append(f"The earlier program {trace.program} did not run to its end.")
+    if skipped := (wanted[0] * programs.grid[1] + wanted[1]) * programs.grid[2] + wanted[2] - ran:
+        notes.append(f"Of the earlier programs, {skipped:,} were not run.")
+    return dataclasses.replace(_one(programs, wanted, max_steps), notes=tuple(notes))
+
+
+def _in_order(programs: Programs, indices: Iterable[tuple[int, ...]], max_steps: int) -> Iterator[Trace]:
+    steps = 0
+    for index in itertools.islice(indices, MOST_PROGRAMS_SEARCHED):
+        yield (trace := _one(programs, index, max_steps))
+        if (steps := steps + len(trace.steps)) > MOST_STEPS_SEARCHED:
+            return
+
+
+def _one(programs: Programs, index: tuple[int, ...], max_steps: int) -> Trace:
+    recorder, fault = Recorder(programs, max_steps), None
     try:
         recorder.record(index)
     except Exception as error:
-        if not recorder.steps:
+        if not recorder.has_failed:  # not the kernel's doing
             raise
         place = f"program {index} of {programs.name} at line {recorder.steps[-1].line}"
         fault = str(error) if isinstance(error, OutOfBounds) else f"{type(error).__name__} in {place}: {error}"
-    if program is None and not fault and not recorder.cut:
-        if faulty := _first_fault(programs):
-            return faulty
-        size = math.prod(programs.grid)
-        searched = (
-            f"All {size}" if size <= MOST_PROGRAMS_SEARCHED else f"The first {MOST_PROGRAMS_SEARCHED} of {size:,}"
-        )
-        notes += [f"{searched} programs stay inside their tensors."] * (size > 1)
     tensors = {
         name: Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
         for name, tensor in programs.bounds.tensors.items()
     }
-    return Trace(
-        programs.name, index, programs.grid, recorder.steps, recorder.sources, tensors,
-        fault, recorder.cut, notes=tuple(notes),
-    )  # fmt: skip
-
-
-def _ignore(*access: Any) -> None:
-    """Being watched at all is what holds each pointer to its own tensor."""
-
-
-def _first_fault(programs: Programs) -> tuple[int, ...] | None:
-    for index in itertools.islice(programs.indices(), 1, MOST_PROGRAMS_SEARCHED):
-        try:
-            programs.run([index], _ignore)
-        except Exception:
-            return index
-    return None
+    return Trace(programs.name, index, programs.grid, recorder.steps, recorder.sources, tensors, fault, recorder.cut)

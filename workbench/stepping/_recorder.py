@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import triton.language as tl
 
-from serving_kernels.runtime._arithmetic import widened
 from serving_kernels.runtime._interpreter import Programs, flattened, written_function
 
+from ._plain import accesses, plain_value
 from ._result import Access, Pointers, Source, Step
 
 MOST_ELEMENTS = 2**24
@@ -50,7 +49,7 @@ class Recorder:
         self._functions: dict[int, tuple[types.CodeType, _Function | None]] = {}
         self._stack: list[tuple[types.FrameType, _Frame]] = []
         self._accesses: list[Access] = []
-        self._has_failed, self._visits = False, itertools.count(1)
+        self.has_failed, self._visits = False, itertools.count(1)
 
     def record(self, program: tuple[int, ...]) -> None:
         """If the program raises, its last step is the statement that did."""
@@ -65,6 +64,12 @@ class Recorder:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
+        if self._stack and frame.f_globals.get("__name__") == "triton.language.extra.libdevice":  # stubs that give None
+            self.has_failed = True
+            self._keep()
+            raise NotImplementedError(
+                f"the interpreter cannot run libdevice's {code.co_name}; tl.math has some like it"
+            )
         if id(code) not in self._functions:
             written = written_function(code)
             self._functions[id(code)] = code, None if written is None else self._read(written)
@@ -79,7 +84,7 @@ class Recorder:
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         state = self._stack[-1][1]
-        if self._has_failed:
+        if self.has_failed:
             return None
         if (visits := next(self._visits)) > _MOST_VISITS_A_STEP * self._max_steps:  # a loop on one line
             raise _Cut(f"it stops after {visits - 1:,} lines; raise max_steps to see more")
@@ -88,7 +93,7 @@ class Recorder:
             return self._on_event
         # A statement that is spread over lines visits them in any order, and some twice.
         if statement != state.statement and state.statement != (0, 0):
-            self._has_failed = event == "exception"
+            self.has_failed = event == "exception"
             self._keep(returned=argument if event == "return" else None)
         if statement is not None:
             state.statement = statement
@@ -97,12 +102,11 @@ class Recorder:
         return self._on_event
 
     def _on_access(self, verb: str, pointers: Any, active: np.ndarray) -> None:
-        where = self._pointers(pointers)
-        self._accesses.append(Access(where.tensor, where.offsets, verb.removesuffix("s"), active))
+        self._accesses += accesses(verb.removesuffix("s"), pointers, active, self._programs.bounds)
         self._elements += active.size
 
     def _keep(self, calls: str | None = None, returned: Any = None) -> None:
-        if not self._has_failed:
+        if not self.has_failed:
             if len(self.steps) == self._max_steps:
                 raise _Cut(f"it stops after {self._max_steps:,} steps; raise max_steps to see more")
             if self._elements > MOST_ELEMENTS:
@@ -115,34 +119,17 @@ class Recorder:
         state.seen, state.values, state.dtypes = variables, dict(state.values), dict(state.dtypes)
         for name in changed:
             state.dtypes.pop(name, None)
-            state.values[name] = self._plain(variables[name])
-            if isinstance(state.values[name], np.ndarray):
+            state.values[name] = value = plain_value(variables[name], self._programs.bounds)
+            self._elements += np.size(value.offsets if isinstance(value, Pointers) else value)
+            if isinstance(value, np.ndarray):
                 state.dtypes[name] = str(variables[name].dtype.scalar)
         (first, last), source = state.statement, state.function.source
         text = textwrap.dedent("\n".join(source.lines[first - source.first_line : last + 1 - source.first_line]))
         callers = tuple(caller.function.name for _, caller in self._stack[:-1])
-        accesses, self._accesses = tuple(self._accesses), []
+        made, self._accesses = tuple(self._accesses), []
         self.steps.append(
-            Step(state.function.name, first, last, text, callers, state.values, state.dtypes, changed, accesses, calls)
+            Step(state.function.name, first, last, text, callers, state.values, state.dtypes, changed, made, calls)
         )
-
-    def _plain(self, value: Any) -> Any:
-        if isinstance(value, tl.tensor):
-            self._elements += value.handle.data.size
-            shape = tuple(int(size) for size in value.shape)
-            if value.dtype.scalar.is_ptr():
-                pointers = self._pointers(value.handle)
-                return Pointers(pointers.tensor, _shaped(pointers.offsets, shape))
-            return _shaped(widened(value.handle).data.copy(), shape)
-        value = value.value if isinstance(value, tl.constexpr) else value
-        if value is None or isinstance(value, (bool, int, float, str)):
-            return value
-        return str(value) if isinstance(value, tl.dtype) else getattr(value, "__name__", type(value).__name__)
-
-    def _pointers(self, handle: Any) -> Pointers:
-        addresses, bounds = handle.data.astype(np.int64), self._programs.bounds
-        name = getattr(handle, "origin", None) or bounds.nearest(int(addresses.flat[0]))
-        return Pointers(name, (addresses - bounds.tensors[name].data_ptr()) // bounds.tensors[name].itemsize)
 
     def _read(self, function: types.FunctionType) -> _Function:
         lines, first_line = inspect.getsourcelines(function)
@@ -163,8 +150,3 @@ class Recorder:
             name += "'"
         self.sources[name] = Source(first_line, tuple(text.splitlines()))
         return _Function(name, self.sources[name], statements)
-
-
-def _shaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The interpreter keeps a scalar in an array of one element."""
-    return array.reshape(shape) if array.size == np.prod(shape) else array

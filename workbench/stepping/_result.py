@@ -8,6 +8,9 @@ import numpy as np
 
 from .._shown import Shown
 
+# Stands for the tensor of pointers that belong to no one argument. Their offsets are then addresses.
+OTHER_MEMORY = "other memory"
+
 
 @dataclass(frozen=True, eq=False)
 class Pointers:
@@ -29,8 +32,8 @@ class Access(Pointers):
 class Step:
     """A statement that has just run, or that is about to enter the helper `calls`.
 
-    `values` holds the function's variables: arrays (bf16 as fp32), `Pointers`, or constants. A tuple's items have
-    entries of their own. `dtypes` has the type of each array, and `changed` the variables that this step set.
+    `values` holds the function's variables: arrays (bf16 and fp8 as fp32), `Pointers`, or constants. A tuple's items
+    have entries of their own. `dtypes` has each array's type, and `changed` the variables that this step set.
     """
 
     function: str

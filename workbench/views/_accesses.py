@@ -34,8 +34,10 @@ def stopped_access(trace: Trace) -> Access | None:
     return trace.steps[-1].accesses[-1] if (trace.fault or "").startswith("out of bounds") else None
 
 
-def summary(access: Access, layout: Layout) -> str:
+def summary(access: Access, layout: Layout | None) -> str:
     active = access.offsets[access.mask]
+    if layout is None:
+        return f"{access.kind}s {active.size} of {access.tensor}"
     outside = int(((active < 0) | (active >= span(layout.shape, layout.strides))).sum())
     between = int((~locate(layout, active)[2]).sum()) - outside
     counts = {"masked off": int((~access.mask).sum()), "between its rows": between, "outside it": outside}

@@ -8,6 +8,15 @@ from ..tuning import Sweep
 from . import _checks, _timings
 from ._page import Page, microseconds
 
+# Of the chosen case alone: others may have passed where it was not run.
+_VERDICTS = {
+    "passed": "No mismatch",
+    "compiled": "Compiles, but running it takes a GPU",
+    "too large": "Not run: too large for a CPU",
+    "unsupported": "Not run: the case is not supported",
+    "missing": "Not run: it is not installed",
+}
+
 
 def pages(impl: str, reading: Reading, recorded: Sweep | None) -> list[Page]:
     subject = f"{impl}({label(reading.config)}) at {label(reading.case)}"
@@ -16,7 +25,7 @@ def pages(impl: str, reading: Reading, recorded: Sweep | None) -> list[Page]:
     if reading.report is None:
         return [Page("Checking…", [subject])]
     check = _checks.page(reading.report)
-    verdict = "No mismatch" if reading.report.passed else "Nothing was run"
+    verdict = next(_VERDICTS[o.status] for o in reading.report.outcomes if o.case == plain(reading.case))
     result = [Page(verdict, [subject, *(str(line).strip() for line in check.blocks), _compiled(reading)])]
     if not reading.is_done:
         return [*result, Page("Timing…")]

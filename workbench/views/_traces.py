@@ -29,7 +29,7 @@ def heading(trace: Trace) -> Page:
 def _effects(trace: Trace, step: Step) -> list[str]:
     accesses = [
         "stopped before it " * (access is _accesses.stopped_access(trace))
-        + _accesses.summary(access, trace.tensors[access.tensor])
+        + _accesses.summary(access, trace.tensors.get(access.tensor))
         for access in step.accesses
     ]
     return accesses + ([f"enters {step.calls}"] if step.calls else [])

@@ -10,12 +10,15 @@ from ._strips import MUTED, strip
 
 _MOST_IN_TABLE = 8, 16
 _MOST_IN_MAP = 8, 64
+_MIXED = "#eb0"  # a patch of a mask that is partly true
 
 
 def _number(value: Any) -> str:
     if isinstance(value, np.bool_):
         return "TF"[not value]
-    return f"{value:.4g}" if isinstance(value, np.floating) else str(value)
+    if isinstance(value, np.floating):
+        return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e8 else f"{value:.4g}"
+    return str(value)
 
 
 def brief(value: Any, most: int = 6) -> str:
@@ -88,4 +91,6 @@ def _heat_map(matrix: np.ndarray) -> str:
     # Each patch shows its extreme, so that one NaN or one outlier among many is not averaged away.
     extreme = np.abs(patches.astype(np.float64)).argmax(2)
     colours = _colours(np.take_along_axis(patches, extreme[..., None], 2)[..., 0])
+    if matrix.dtype == bool:
+        colours = np.where(patches.any(2) & ~patches.all(2), _MIXED, colours)
     return "".join(f"<div>{strip(row, 384 // len(row))}</div>" for row in colours)

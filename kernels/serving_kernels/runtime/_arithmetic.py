@@ -44,6 +44,10 @@ def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
     return operate
 
 
+def _dot(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda builder, first, second, *rest: original(builder, widened(first), widened(second), *rest)
+
+
 def _fold(original: Callable[..., Any]) -> Callable[..., Any]:
     def fold(operation: Any, inputs: Any) -> Any:
         if not any(values.dtype == tl.bfloat16 for values in inputs):
@@ -61,5 +65,6 @@ def correct(patches: Any) -> None:
     patches.set_attr(builder, "get_bf16", lambda _, value: _narrow(np.array([value], np.float32)))
     for name in ("unary_op", "binary_op", "create_fma"):
         patches.set_attr(builder, name, _arithmetic(getattr(builder, name)))
+    patches.set_attr(builder, "create_dot", _dot(builder.create_dot))
     for folds in (ReduceOps, ScanOps):
         patches.set_attr(folds, "apply_impl", _fold(folds.apply_impl))

@@ -22,7 +22,7 @@ class OutOfBounds(IndexError):
 
 class Bounds:
     def __init__(self, kernel: str, tensors: dict[str, torch.Tensor]) -> None:
-        self.kernel, self.tensors, self._enforced = kernel, tensors, True
+        self.kernel, self.tensors, self.is_enforced = kernel, tensors, True
         self._sizes = {name: span(t.shape, t.stride()) for name, t in tensors.items()}
         self._spans = {n: (t.data_ptr(), t.data_ptr() + self._sizes[n] * t.itemsize) for n, t in tensors.items()}
         self._watcher: Watcher | None = None
@@ -30,11 +30,13 @@ class Bounds:
     def nearest(self, address: int) -> str:
         return min(self._spans, key=lambda n: max(self._spans[n][0] - address, address + 1 - self._spans[n][1], 0))
 
-    def _reachable(self, origin: str | None) -> list[tuple[int, int]]:
-        if origin is None:
-            return list(self._spans.values())
-        storage = self.tensors[origin].untyped_storage().data_ptr()
-        return [self._spans[n] for n, t in self.tensors.items() if t.untyped_storage().data_ptr() == storage]
+    def owners(self, addresses: np.ndarray) -> dict[str, np.ndarray]:
+        """For each tensor that holds some of the addresses, which."""
+        found, left = {}, np.ones(addresses.shape, bool)
+        for name, (start, end) in self._spans.items():
+            if (held := left & (addresses >= start) & (addresses < end)).any():
+                found[name], left = held, left & ~held
+        return found
 
     def _check(self, verb: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
         shape, origin = pointers.data.shape, getattr(pointers, "origin", None)
@@ -42,13 +44,15 @@ class Bounds:
         if self._watcher is not None:
             self._watcher(verb, pointers, active)
         addresses = pointers.data.astype(np.int64)[active]
-        for start, end in self._reachable(origin):
-            addresses = addresses[(addresses < start) | (addresses >= end)]
+        width = -(-pointers.get_element_ty().primitive_bitwidth // 8)
+        for start, end in self._spans.values() if origin is None else [self._spans[origin]]:
+            addresses = addresses[(addresses < start) | (addresses + width > end)]
             if not addresses.size:
                 return
-        if self._enforced or origin is not None:
+        if self.is_enforced or origin is not None:
             name = origin or self.nearest(int(addresses[0]))
-            element = (int(addresses[0]) - self._spans[name][0]) // self.tensors[name].itemsize
+            first, (start, end) = int(addresses[0]), self._spans[name]
+            element = ((first if first < start else max(first, end)) - start) // self.tensors[name].itemsize
             raise OutOfBounds(
                 f"out of bounds: program {program} of {self.kernel} {verb} element {element} of {name}, "
                 f"which spans {self._sizes[name]}"
@@ -73,7 +77,7 @@ class Bounds:
 
         def follow_address(builder: Any, *args: Any) -> Any:
             # A kernel that makes pointers from integers may reach tensors that it was not passed.
-            self._enforced = False
+            self.is_enforced = False
             return to_pointer(builder, *args)
 
         patches.set_attr(InterpreterBuilder, "create_int_to_ptr", follow_address)

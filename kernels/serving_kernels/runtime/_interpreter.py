@@ -50,6 +50,8 @@ def flattened(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
             )
             names = [f"{name}.{field}" for field in fields] if fields else [f"{name}[{i}]" for i in range(len(value))]
             yield from flattened(zip(names, value, strict=True))
+        elif isinstance(getattr(value, "base", None), torch.Tensor):  # a tensor descriptor
+            yield f"{name}.base", value.base
         else:
             yield name, value
 

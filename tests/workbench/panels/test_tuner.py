@@ -123,6 +123,17 @@ def test_a_model_sets_the_shapes_of_the_case(tuner):
     assert {"tokens": 2, "hidden": 4096, "top_k": 2}.items() <= panel.reading.case.items()
     panel.controls["model"].label = "gpt-oss-120b"
     assert {"hidden": 2880, "top_k": 4}.items() <= panel.wait(120).reading.assembly.case.items()
+    assert ("No mismatch" in repr(panel)) == torch.cuda.is_available()  # without one, CUDA is only compiled
+
+
+def test_a_keyword_beats_the_model_and_a_parameter_may_have_any_name(tuner):
+    op = wb.op(
+        inputs=lambda case, hidden=8: {"x": torch.ones(case, hidden)}, cases=wb.grid(case=[1, 2**20]), name="same"
+    )(lambda x: x + 0)
+    panel = tuner(op.impl(lambda x, impl=1: x * impl, name="times", impl=[1, 2]), model="mixtral", hidden=1)
+    panel.controls["case"].value = 2**20
+    assert panel.wait(120).reading.case == {"case": 2**20, "hidden": 1}
+    assert ("Not run: too large" in repr(panel)) != torch.cuda.is_available()
 
 
 @pytest.mark.no_gpu

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
+from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import serving_kernels as sk
 import workbench as wb
@@ -15,6 +17,7 @@ from tests.support import DEVICE, ROW_SUM, run_cell
 from workbench.stepping import _recorder
 from workbench.stepping._result import Layout
 from workbench.views._accesses import locate
+from workbench.views._values import _heat_map
 
 
 @pytest.fixture(scope="module")
@@ -200,3 +203,64 @@ def test_pictures_place_each_element_of_any_layout(shape, padding, random):
     matrix = view.reshape(-1, view.shape[-1] if shape else 1).numpy()
     assert sorted(offsets[is_element]) == sorted(matrix.ravel())
     assert (matrix[rows[is_element], columns[is_element]] == offsets[is_element]).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_narrow_floats_are_shown_and_multiplied_as_numbers(dtype):
+    @triton.jit
+    def square(x):
+        tile = tl.load(x + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32))
+        return tl.dot(tile, tile)
+
+    values = wb.trace(square[(1,)], torch.full((32, 32), 1.5).to(dtype)).step.values
+    assert (np.unique(values["tile"]), np.unique(values["return"])) == (1.5, 72)
+
+
+def test_pointers_into_several_tensors_or_none_are_told_apart():
+    @triton.jit
+    def gather(first, second, table):
+        places = tl.arange(0, 4)
+        tl.load(tl.where(places < 3, first + places, second + places - 3))
+        tl.load(tl.load(table).to(tl.pointer_type(tl.float32)))
+
+    hidden = torch.ones(1)
+    trace = wb.trace(gather[(1,)], torch.ones(3), torch.ones(1), torch.tensor([hidden.data_ptr()]))
+    made = [(access.tensor, access.offsets.tolist()) for step in trace.steps for access in step.accesses]
+    assert made == [("first", [0, 1, 2]), ("second", [0]), ("table", [0]), ("other memory", [hidden.data_ptr()])]
+    assert "loads 1 of other memory" in trace._repr_html_()
+
+
+def test_the_last_bytes_of_a_wide_access_and_a_neighbouring_view_are_out_of_bounds():
+    @triton.jit
+    def wide(x):
+        tl.store(x.to(tl.pointer_type(tl.int64)) + tl.arange(0, 2), 0)
+
+    assert "stores element 3 of x" in wb.trace(wide[(1,)], torch.zeros(3)).fault
+    assert "loads element 4 of source" in wb.trace(copy[(1,)], *torch.zeros(8).chunk(2), 2, 4).fault
+
+
+def test_a_later_program_that_never_ends_is_cut_and_an_earlier_one_is_noted():
+    @triton.jit
+    def spin(out):
+        while tl.program_id(0) == 1:
+            tl.store(out, 0.0)
+
+    found, chosen = (wb.trace(spin[(3,)], torch.ones(1), program=program, max_steps=20) for program in (None, 2))
+    assert (found.program, bool(found.cut)) == ((1, 0, 0), True)
+    assert chosen.notes == ("The earlier program (1, 0, 0) did not run to its end.",)
+
+
+def test_descriptors_run_and_libdevice_says_that_it_cannot():
+    @triton.jit
+    def described(tiles):
+        tile = tiles.load([0, 0])
+        return libdevice.tanh(tile)
+
+    trace = wb.trace(lambda x: described[(1,)](TensorDescriptor.from_tensor(x, [2, 16])), torch.ones(4, 16))
+    assert trace.at("load").step.accesses[0].offsets.size == 32
+    assert "cannot run libdevice's tanh" in trace.fault
+    assert "libdevice" in trace.step.source
+
+
+def test_one_false_among_many_shows_in_a_heat_map():
+    assert _heat_map((np.arange(256) != 77)[None]) != _heat_map(np.ones((1, 256), bool))

@@ -1,0 +1,60 @@
+"""The interpreter's values and accesses, as the plain data that a step holds."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from serving_kernels.runtime._arithmetic import widened
+from serving_kernels.runtime._bounds import Bounds
+
+from ._result import OTHER_MEMORY, Access, Pointers
+
+# NumPy has no such types, so the interpreter keeps their bits.
+_FP8 = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
+
+
+def plain_value(value: Any, bounds: Bounds) -> Any:
+    if isinstance(value, tl.tensor):
+        if not hasattr(value.handle, "data"):
+            return "a block pointer"
+        data, shape, dtype = widened(value.handle).data.copy(), tuple(map(int, value.shape)), value.dtype.scalar
+        data = data.reshape(shape) if data.size == np.prod(shape) else data  # a scalar is kept in an array of one
+        if dtype.is_ptr():
+            return _pointers(data.astype(np.int64), getattr(value.handle, "origin", None), bounds)
+        return torch.from_numpy(data).view(_FP8[dtype.name]).float().numpy() if dtype.name in _FP8 else data
+    value = value.value if isinstance(value, tl.constexpr) else value
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    return str(value) if isinstance(value, tl.dtype) else getattr(value, "__name__", type(value).__name__)
+
+
+def _pointers(addresses: np.ndarray, origin: str | None, bounds: Bounds) -> Pointers:
+    owners = [origin] if origin else list(bounds.owners(addresses))
+    if len(owners) != 1 or owners[0] == OTHER_MEMORY:
+        return Pointers(OTHER_MEMORY, addresses)
+    tensor = bounds.tensors[owners[0]]
+    return Pointers(owners[0], np.asarray((addresses - tensor.data_ptr()) // tensor.itemsize))
+
+
+def accesses(kind: str, pointers: Any, active: np.ndarray, bounds: Bounds) -> list[Access]:
+    """One for each tensor: pointers that were chosen by `tl.where`, or loaded, may reach several."""
+    addresses = pointers.data.astype(np.int64)
+    if origin := getattr(pointers, "origin", None):
+        return [Access(origin, _pointers(addresses, origin, bounds).offsets, kind, active)]
+    owners = bounds.owners(addresses)
+    stray = ~np.any([np.zeros_like(active), *owners.values()], axis=0)
+    if stray.any():
+        # Last, as the access that a fault stops. One that is masked off belongs to the tensor that it has just left.
+        name = bounds.nearest(int(addresses[stray][0])) if bounds.is_enforced else OTHER_MEMORY
+        owners[name] = owners.pop(name, stray) | stray
+    return [
+        Access(name, _pointers(addresses[lanes], name, bounds).offsets, kind, active[lanes])
+        for name, lanes in owners.items()
+    ]
