@@ -15,7 +15,7 @@ Values = tuple[Any, ...]
 
 _TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 _PLAIN = frozenset([bool, int, str])
-_described = operator.attrgetter("shape", "dtype", "device")
+_described = operator.attrgetter("shape", "dtype")
 # No launcher asks more of an address than where it lies in a sector of 32 bytes.
 _misalignment = (31).__and__
 
@@ -64,7 +64,8 @@ def describe(values: Values) -> tuple[Values, Values, list[int]] | None:
     tensors = form.tensors(values)
     try:
         addresses = [*map(torch.Tensor.data_ptr, tensors)]
-        layouts = *map(_described, tensors), *map(torch.Tensor.stride, tensors), *map(_misalignment, addresses)
+        places = *map(torch.Tensor.get_device, tensors), *map(_misalignment, addresses)
+        layouts = *map(_described, tensors), *map(torch.Tensor.stride, tensors), *places
     except RuntimeError:  # it has no storage, as under vmap
         return None
     aliases = None if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))

@@ -1,6 +1,7 @@
 """Load machine code onto a GPU and launch it on torch's current stream."""
 
 import ctypes
+import functools
 import threading
 from typing import Any
 
@@ -14,13 +15,15 @@ _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
 def _call(function: Any, *args: Any) -> Any:
-    return _result(function, function(*args))
+    status, *results = function(*args)
+    if status:
+        raise RuntimeError(f"{function.__name__} failed: {status.name}")
+    return results[0] if results else None
 
 
-def _result(function: Any, returned: tuple[Any, ...]) -> Any:
-    if returned[0]:
-        raise RuntimeError(f"{function.__name__} failed: {returned[0].name}")
-    return returned[-1]
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _dependent_launch() -> Any:
@@ -44,7 +47,7 @@ class Function:
     def _in_context(self, function: Any, *args: Any) -> Any:
         # The calling thread may have another GPU current, or none yet.
         if int(driver.cuCtxGetCurrent()[1]) == self._context_id:
-            return _result(function, function(*args))
+            return _call(function, *args)
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             return _call(function, *args)
@@ -78,12 +81,22 @@ class Function:
         table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
         changing = list(zip(positions, places, strict=True))
 
+        # Through ctypes: cuda.bindings takes microseconds to wrap and unwrap what is ready-made here.
+        library, current, context, device = _library(), ctypes.c_void_p(), self._context_id, self._device
+        arguments = ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(self._function)), table, None
+        current_at, last_stream = ctypes.byref(current), None
+
         def start(addresses: list[int]) -> None:
+            nonlocal last_stream
             with lock:  # until the driver has copied the arguments
                 for position, place in changing:
                     cells[position].value = addresses[place]
-                config.hStream = torch._C._cuda_getCurrentRawStream(self._device)
-                self._in_context(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(table), 0)
+                if (stream := torch._C._cuda_getCurrentRawStream(device)) != last_stream:
+                    config.hStream = last_stream = stream
+                if library.cuCtxGetCurrent(current_at) or current.value != context:
+                    self._in_context(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(table), 0)
+                elif status := library.cuLaunchKernelEx(*arguments):
+                    raise RuntimeError(f"cuLaunchKernelEx failed: {driver.CUresult(status).name}")
 
         return start
 

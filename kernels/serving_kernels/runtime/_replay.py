@@ -101,7 +101,7 @@ class _Plan(NamedTuple):
 
     def run(self, tensors: Tensors, addresses: list[int]) -> Any:
         if self.written:
-            torch.autograd.graph.increment_version([*map(tensors.__getitem__, self.written)])
+            torch._C._increment_version([*map(tensors.__getitem__, self.written)])
         for shape, dtype in self.allocations:
             tensors += (tensors[0].new_empty(*shape, dtype=dtype),)
             addresses.append(tensors[-1].data_ptr())

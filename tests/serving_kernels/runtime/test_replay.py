@@ -108,6 +108,7 @@ def test_listed_indices_and_single_rows_are_right_every_time(backend, device):
 @repeating
 def test_plans_are_bounded_and_keep_no_tensor_alive(backend, device, monkeypatch):
     monkeypatch.setattr(_replay, "_MOST_PLANS", 3)
+    _replay.plans.clear()
     for tokens in range(2, 9):
         x = torch.ones(tokens, 2, 8, device=device)
         alive = [weakref.ref(x), *(weakref.ref(sk.sum_reduce(x, backend=backend)) for _ in range(3))]
