@@ -1,6 +1,6 @@
 """A key for everything about a call that its checks and its launcher can see, made in a few microseconds.
 
-It is most of what a repeated call costs besides its launch, so the loops are left to `map` and `itemgetter`.
+It is most of what a repeated call costs besides its launch, so the arguments are sorted by type only once.
 """
 
 import functools
@@ -15,9 +15,8 @@ Values = tuple[Any, ...]
 
 _TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 _PLAIN = frozenset([bool, int, str])
-_described = operator.attrgetter("shape", "dtype")
-# No launcher asks more of an address than where it lies in a sector of 32 bytes.
-_misalignment = (31).__and__
+# No launcher asks more of an address than where it lies in a sector.
+_SECTOR_BYTES = 32
 
 
 class _Form:
@@ -61,12 +60,13 @@ def describe(values: Values) -> tuple[Values, Values, list[int]] | None:
         form = _form_of(tuple(map(type, values)))
     if not form.is_known or form.nested != nested:
         return None
-    tensors = form.tensors(values)
+    key, tensors, addresses = [form, form.packed(*form.floats(values)), *form.plain(values)], form.tensors(values), []
     try:
-        addresses = [*map(torch.Tensor.data_ptr, tensors)]
-        places = *map(torch.Tensor.get_device, tensors), *map(_misalignment, addresses)
-        layouts = *map(_described, tensors), *map(torch.Tensor.stride, tensors), *places
+        for tensor in tensors:
+            addresses.append(address := tensor.data_ptr())
+            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % _SECTOR_BYTES
     except RuntimeError:  # it has no storage, as under vmap
         return None
-    aliases = None if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))
-    return (form, form.plain(values), form.packed(*form.floats(values)), layouts, aliases), tensors, addresses
+    if len(set(addresses)) < len(addresses):
+        key += map(addresses.index, addresses)
+    return tuple(key), tensors, addresses
