@@ -31,29 +31,35 @@ def as_first(call: Callable[[], object]) -> None:
     call()
 
 
-def calls() -> dict[str, Callable[..., object]]:
-    """At DeepSeek-V3's sizes."""
+def calls() -> dict[str, Callable[[str], object]]:
+    """At DeepSeek-V3's sizes. Each takes the back end."""
     with torch.device("cuda"):
         logits, bias, scores = torch.randn(TOKENS, 256), torch.zeros(256), torch.randn(TOKENS, 129280)
         x = torch.randn(TOKENS, 8, 7168, dtype=torch.bfloat16)
         bitmask = torch.full((TOKENS, 4040), -1, dtype=torch.int32)
         post = sk.PostProcess(to_physical=torch.randperm(256), live_tokens=torch.tensor([TOKENS]))
     out, (weights, ids, _) = sk.sum_reduce(x), sk.topk_route(logits, 8)
-    route = functools.partial(sk.topk_route, logits, 8, scoring="sigmoid", bias=bias, groups=8, top_groups=4)
+    routing = sk.topk_route(logits, 8)
+
+    def route(backend: str, post: sk.PostProcess | None = None, out: sk.Routing | None = None) -> sk.Routing:
+        return sk.topk_route(
+            logits, 8, scoring="sigmoid", bias=bias, groups=8, top_groups=4, post=post, out=out, backend=backend
+        )
+
     return {
-        "`sum_reduce` into `out`": functools.partial(sk.sum_reduce, x, out=out),
-        "`sum_reduce` with weights and ids, into `out`": functools.partial(
-            sk.sum_reduce, x, weights=weights, ids=ids, out=out
+        "`sum_reduce` into `out`": lambda b: sk.sum_reduce(x, out=out, backend=b),
+        "`sum_reduce` with weights and ids, into `out`": lambda b: sk.sum_reduce(
+            x, weights=weights, ids=ids, out=out, backend=b
         ),
-        "`apply_bitmask`, in place": functools.partial(sk.apply_bitmask, scores, bitmask),
-        "`topk_route` into `out`": functools.partial(route, out=route()),
-        "`topk_route` with map and mask, into `out`": functools.partial(route, post=post, out=route()),
-        "`sum_reduce`": functools.partial(sk.sum_reduce, x),
+        "`apply_bitmask`, in place": lambda b: sk.apply_bitmask(scores, bitmask, backend=b),
+        "`topk_route` into `out`": lambda b: route(b, None, routing),
+        "`topk_route` with map and mask, into `out`": lambda b: route(b, post, routing),
+        "`sum_reduce`": lambda b: sk.sum_reduce(x, backend=b),
         "`topk_route`": route,
-        "`topk_postprocess`": functools.partial(sk.topk_postprocess, weights, ids, post),
-        "`align_blocks`": functools.partial(sk.align_blocks, ids, 256, 64),
-        "`permute`": functools.partial(sk.permute, out, ids, 256),
-        "`masked_argmax`": functools.partial(sk.masked_argmax, scores, bitmask),
+        "`topk_postprocess`": lambda b: sk.topk_postprocess(weights, ids, post, backend=b),
+        "`align_blocks`": lambda b: sk.align_blocks(ids, 256, 64, backend=b),
+        "`permute`": lambda b: sk.permute(out, ids, 256, backend=b),
+        "`masked_argmax`": lambda b: sk.masked_argmax(scores, bitmask, backend=b),
     }
 
 
@@ -63,7 +69,8 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}\n\n| Call | `cuda` | `triton` | `auto` | `auto`, first call | second call |")
     print("|---|---|---|---|---|---|")
     for title, call in calls().items():
-        times = [host_us(functools.partial(call, backend=backend)) for backend in ("cuda", "triton", "auto")]
-        times.append(host_us(call, calls=1, before=plans.clear))
-        times.append(host_us(call, calls=1, before=functools.partial(as_first, call)))
+        times = [host_us(functools.partial(call, backend)) for backend in ("cuda", "triton", "auto")]
+        auto = functools.partial(call, "auto")
+        times.append(host_us(auto, calls=1, before=plans.clear))
+        times.append(host_us(auto, calls=1, before=functools.partial(as_first, auto)))
         print(f"| {title} | {' | '.join(f'{us:.1f}' for us in times)} |")

@@ -1,6 +1,6 @@
-"""A key for everything about a call that its checks and its launcher can see, made in a few microseconds.
+"""A key for everything about a call that its checks and its launcher can see.
 
-It is most of what a repeated call costs besides its launch, so the arguments are sorted by type only once.
+Making it is most of what a repeated call costs besides its launch, so arguments are sorted by type only once.
 """
 
 import functools
@@ -13,8 +13,7 @@ import torch
 
 Values = tuple[Any, ...]
 
-_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
-_PLAIN = frozenset([bool, int, str])
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # No launcher asks more of an address than where it lies in a sector.
 _SECTOR_BYTES = 32
 
@@ -22,13 +21,12 @@ _SECTOR_BYTES = 32
 class _Form:
     """Where the arguments of each kind are, for one sequence of types. Being part of a key, it tells 1 from True."""
 
-    def __init__(self, kinds: tuple[type, ...]) -> None:
-        def where(test: Callable[[type], bool]) -> list[int]:
-            return [position for position, kind in enumerate(kinds) if test(kind)]
+    def __init__(self, kinds: tuple[type, ...], containers: tuple[int, ...]) -> None:
+        def where(*wanted: type) -> list[int]:
+            return [position for position, kind in enumerate(kinds) if kind in wanted]
 
-        tensors, plain, floats = where(_TENSORS.__contains__), where(_PLAIN.__contains__), where(lambda k: k is float)
-        self.nested = where(lambda kind: issubclass(kind, tuple) or hasattr(kind, "__dataclass_fields__"))
-        self.is_known = len(tensors + plain + floats + self.nested) + kinds.count(type(None)) == len(kinds)
+        tensors, plain, floats = where(*_TENSORS), where(bool, int, str), where(float)
+        self.is_known = len({*tensors, *plain, *floats, *where(type(None)), *containers}) == len(kinds)
         self.tensors, self.plain, self.floats = map(_picker, (tensors, plain, floats))
         self.packed = struct.Struct(f"{len(floats)}d").pack  # as numbers, 0.0 and -0.0 are equal
 
@@ -43,30 +41,24 @@ def _picker(positions: list[int]) -> Callable[[Values], Values]:
 _form_of = functools.lru_cache(maxsize=1024)(_Form)
 
 
-def describe(values: Values) -> tuple[Values, Values, list[int]] | None:
+def describe(values: Values, containers: tuple[int, ...] = ()) -> tuple[Values, Values, list[int]] | None:
     """A key, the tensors and their addresses; or None if an argument is of a kind that a key cannot stand for.
 
-    An argument may be a tuple of tensors, or a dataclass of tensors and plain values.
+    The arguments at `containers` are None, a tuple or a dataclass, and their items count as arguments too.
     """
-    form = _form_of(tuple(map(type, values)))
-    if nested := form.nested:
-        for position in nested:
-            if not isinstance(items := values[position], tuple):
-                values += tuple(vars(items).values())
-            elif items and type(items[0]) in _TENSORS:
-                values += items
-            else:
-                return None
-        form = _form_of(tuple(map(type, values)))
-    if not form.is_known or form.nested != nested:
-        return None
-    key, tensors, addresses = [form, form.packed(*form.floats(values)), *form.plain(values)], form.tensors(values), []
+    addresses = []
     try:
+        for position in containers:
+            if (items := values[position]) is not None:
+                values += items if isinstance(items, tuple) else (*items.__dict__.values(),)
+        if not (form := _form_of((*map(type, values),), containers)).is_known:
+            return None
+        key, tensors = [form, form.packed(*form.floats(values)), *form.plain(values)], form.tensors(values)
         for tensor in tensors:
             addresses.append(address := tensor.data_ptr())
             key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % _SECTOR_BYTES
-    except RuntimeError:  # it has no storage, as under vmap
+    except (AttributeError, RuntimeError):  # no container after all, or a tensor without storage, as under vmap
         return None
-    if len(set(addresses)) < len(addresses):
+    if len({*addresses}) < len(addresses):
         key += map(addresses.index, addresses)
     return tuple(key), tensors, addresses

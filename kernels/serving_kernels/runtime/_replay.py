@@ -44,22 +44,26 @@ _NOT_REPEATABLE = "not repeatable"  # such as a call that takes the reference
 _MOST_PLANS = 4096
 
 
-def replayable(*, writes: str | None = None) -> Callable[[Function], Function]:
-    """For a function that takes its arguments by position. `writes` names the one that it overwrites."""
+def replayable(*, writes: str | None = None, containers: Sequence[str] = ()) -> Callable[[Function], Function]:
+    """For a function that takes its arguments by position. `writes` names the one that it overwrites.
+
+    `containers` names those that are a tuple or a dataclass of tensors and plain values.
+    """
 
     def decorate(function: Function) -> Function:
-        written = None if writes is None else list(inspect.signature(function).parameters).index(writes)
+        place_of = list(inspect.signature(function).parameters).index
+        written, nested = None if writes is None else place_of(writes), tuple(map(place_of, containers))
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            if dry_run.get() is not None or (described := describe(args)) is None:
+            if dry_run.get() is not None or (described := describe(args, nested)) is None:
                 return function(*args)
             key, tensors, addresses = (function, described[0]), described[1], described[2]
             if type(plan := plans.get(key)) is _Plan:
                 return plan.run(tensors, addresses) if plan.is_apart(addresses) else function(*args)
             if plan is _SEEN_ONCE:
                 result, launches = _recorded(function, args)
-                outputs = None if written is None else describe((args[written],))
+                outputs = None if written is None else describe((args[written],), (0,) * (written in nested))
                 plans[key] = _plan(tensors, outputs[2] if outputs else [], launches, result) or _NOT_REPEATABLE
                 return result
             if plan is None:

@@ -35,7 +35,7 @@ def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess
     return _topk_postprocess(weights, ids, post, backend)
 
 
-@replayable()
+@replayable(containers=["post"])
 def _topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess, backend: str) -> Routing:
     check.tensor("weights", weights, check.FLOATS, (2,))
     check.tensor("ids", ids, check.INTEGERS, (2,), weights.device)

@@ -72,7 +72,7 @@ def topk_route(
     return routing if out is None else copied_into(checked_buffers(out, logits, top_k, post), routing)
 
 
-@replayable(writes="out")
+@replayable(writes="out", containers=["post", "out"])
 def _topk_route(
     logits: torch.Tensor,
     top_k: int,
