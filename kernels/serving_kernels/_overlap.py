@@ -3,24 +3,34 @@
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from .runtime._spans import span
+
 
 class Overlap(ValueError):
     """A kernel could overwrite what it has yet to read."""
 
 
+def byte_range(tensor: torch.Tensor) -> range:
+    """From its first element to its last. A tensor that has no memory has an empty one."""
+    if tensor.is_meta or isinstance(tensor, FakeTensor):
+        return range(0)
+    return range(start := tensor.data_ptr(), start + span(tensor.shape, tensor.stride()) * tensor.itemsize)
+
+
+def meet(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
 def overlap(source: torch.Tensor, out: torch.Tensor) -> bool:
     """In bytes, since the two may differ in dtype. Rows that take turns in one buffer do not overlap."""
-    if source.is_meta or isinstance(source, FakeTensor) or not source.numel() or not out.numel():
+    if not meet(byte_range(source), byte_range(out)):
         return False
     (source_step, source_row), (out_step, out_row) = _row_bytes(source), _row_bytes(out)
     offset = out.data_ptr() - source.data_ptr()
-    if not -((out.shape[0] - 1) * out_step + out_row) < offset < (source.shape[0] - 1) * source_step + source_row:
-        return False
     return not (out_step == source_step > 0 and source_row <= offset % source_step <= source_step - out_row)
 
 
 def _row_bytes(tensor: torch.Tensor) -> tuple[int, int]:
     """From one row's start to the next, and from a row's start to its end."""
     shape, strides = tensor.shape, tensor.stride()
-    span = shape[-1] + (shape[1] - 1) * strides[1] if len(shape) == 3 else shape[-1]
-    return strides[0] * tensor.itemsize, span * tensor.itemsize
+    return strides[0] * tensor.itemsize, span(shape[1:], strides[1:]) * tensor.itemsize

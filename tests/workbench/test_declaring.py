@@ -174,4 +174,4 @@ def test_a_helper_that_a_launcher_imports_is_hashed_and_must_match_its_file(help
 
 def test_show_source_takes_a_file(tmp_path):
     (tmp_path / "helper.cuh").write_text("constexpr int N = 1;\n")
-    assert wb.show_source(tmp_path / "helper.cuh").data == "````cpp\nconstexpr int N = 1;\n````"
+    assert wb.show_source(tmp_path / "helper.cuh").data == "````c++\nconstexpr int N = 1;\n````"

@@ -119,15 +119,8 @@ class Sweeping(widgets.VBox):
         run, trials = self._run, self._trials()
         tried = sum(trial.status != "not tried" for trial in trials)
         progress = f": {tried} of {len(trials)} trials so far" if run.state in ("running", "stopped") and trials else ""
-        elsewhere = self._running not in (None, run)
-        return Page(
-            f"Sweep {run.state}{progress}",
-            [
-                run.error,
-                "A sweep of other settings is running." * elsewhere,
-                _live_map.caption(trials, run.result, self.recorded, self._plan["timer"] is not None),
-            ],
-        )
+        elsewhere = "A sweep of other settings is running." * (self._running not in (None, run))
+        return Page(f"Sweep {run.state}{progress}", [run.error, elsewhere])
 
     def _trials(self) -> list[Trial]:
         return self._run.result.trials if self._run.result else list(self._run.trials.values())
@@ -138,7 +131,8 @@ class Sweeping(widgets.VBox):
             self.start.description = "Resume sweep" if run.state == "stopped" else "Start sweep"
             self.start.disabled, self.stop.disabled = self._running is not None, self._running is None
             self.export.disabled = self._exportable() is None
-            self.status.value = self.page().html()
+            caption = _live_map.caption(trials, run.result, self.recorded, self._plan["timer"] is not None)
+            self.status.value = self.page().html() + Page("", [caption]).html()
             recorded = self.recorded.trials if self.recorded else []
             self._cells = _live_map.draw(self.figure, trials, recorded, self._selection.size)
             self._frame.layout.display = "block" if self._cells else "none"

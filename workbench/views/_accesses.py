@@ -95,7 +95,7 @@ class Picture:
         ]
         title = f"<b>{escape(self._name)}</b> <span {MUTED}>{self._caption()}</span>"
         title += f' <span style="color:{_STOPPED}">and addresses that are none of its elements</span>' * strayed
-        return f'<div style="margin-top:6px">{title}{"".join(lines)}</div>'
+        return f'<div style="margin:6px 20px 0 0">{title}{"".join(lines)}</div>'
 
     def _label(self, row: int) -> str:
         leading = self._layout.shape[:-1]

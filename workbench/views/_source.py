@@ -14,9 +14,9 @@ def show_source(kernel: Any) -> Any:
     from IPython.display import Markdown
 
     if isinstance(kernel, CudaKernel):
-        language, text = "cpp", kernel.source
+        language, text = "c++", kernel.source
     elif isinstance(kernel, Path):
-        language, text = "python" if kernel.suffix == ".py" else "cpp", kernel.read_text(encoding="utf-8")
+        language, text = "python" if kernel.suffix == ".py" else "c++", kernel.read_text(encoding="utf-8")
     else:
         function = kernel.function if isinstance(kernel, Impl) else getattr(kernel, "fn", kernel)
         language, text = "python", inspect.getsource(function)

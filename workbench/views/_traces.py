@@ -82,7 +82,7 @@ class StepView:
             f'<div style="{_CODE}"><div style="margin:4px 0">{title}</div><div style="display:flex;flex-wrap:wrap">'
             f'<div style="flex:3 1 480px;overflow-x:auto;margin:0 16px 6px 0">{self._source(position)}</div>'
             f'<div style="flex:2 1 390px;overflow-x:auto">{self._variables(step)}</div></div>'
-            f"{memory}{_accesses.legend() if memory else ''}</div>"
+            f'<div style="display:flex;flex-wrap:wrap">{memory}</div>{_accesses.legend() if memory else ""}</div>'
         )
 
     def _source(self, position: int) -> str:

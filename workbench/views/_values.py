@@ -9,7 +9,7 @@ from ..stepping._result import Pointers
 from ._strips import MUTED, strip
 
 _MOST_IN_TABLE = 8, 16
-_MOST_IN_MAP = 8, 64
+_MOST_IN_MAP = 16, 64
 _MIXED = "#eb0"  # a patch of a mask that is partly true
 
 

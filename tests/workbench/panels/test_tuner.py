@@ -147,7 +147,7 @@ def test_without_a_gpu_only_a_recording_of_this_source_is_shown(tuner, tmp_path,
 
     panel = tuner(moody).wait(120)
     assert "In a sweep recorded on Some GPU" in repr(panel)
-    assert "microseconds recorded on Some GPU" in repr(panel)
+    assert "microseconds recorded on Some GPU" in panel._sweeping.status.value
     assert cells(swept(panel))["n=1", "mode=usual"] == "10.00, right"
 
     edited = tuner(doubling(["another", "quick"])).wait(120)

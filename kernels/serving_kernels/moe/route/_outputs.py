@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ... import _arguments as check
-from ..._overlap import overlap
+from ..._overlap import byte_range, meet
 from ..postprocess._types import PostProcess, Routing, empty_routing
 
 # Weights, ids and perhaps logical ids.
@@ -28,12 +28,14 @@ def checked_buffers(out: Any, logits: torch.Tensor, top_k: int, post: PostProces
 
 
 def check_writable(out: Buffers, logits: torch.Tensor, bias: torch.Tensor | None, post: PostProcess) -> None:
-    others = {"logits": logits, "bias": bias} | {f"post.{name}": value for name, value in vars(post).items()}
+    inputs = {"logits": logits, "bias": bias} | {f"post.{name}": value for name, value in vars(post).items()}
+    taken = {name: byte_range(value) for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     for position, tensor in enumerate(out):
-        for name, other in others.items():
-            if isinstance(other, torch.Tensor) and overlap(torch.atleast_2d(other), tensor):
+        own = byte_range(tensor)
+        for name, other in taken.items():
+            if meet(own, other):
                 raise ValueError(f"out[{position}] overlaps {name}")
-        others[f"out[{position}]"] = tensor
+        taken[f"out[{position}]"] = own
     for tensor in out:
         check.mark_written(tensor)
 
