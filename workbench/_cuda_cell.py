@@ -6,11 +6,9 @@ import re
 import shlex
 from collections.abc import Iterator
 
-import torch
+from serving_kernels.runtime import CompileError, CudaKernel
 
-from serving_kernels.runtime import CompileError, CudaKernel, capability
-
-from ._machine import DEFAULT_ARCH
+from ._machine import this_arch
 
 _FILE, _DEFAULTS, _PROBE = "cell.cu", "defaults.cuh", "workbench_probe"
 _NOT_CODE = re.compile(r"""(?s)//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""")
@@ -21,7 +19,7 @@ _ATTRIBUTE = re.compile(r"\b__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
 def compile_cell(line: str, cell: str) -> dict[str, CudaKernel]:
     """Every kernel by its Python name, or an error and none."""
     defaults, named, options = _read_options(line)
-    arch = f"sm_{capability('cuda')}" if torch.cuda.is_available() else DEFAULT_ARCH
+    arch = this_arch()
 
     def kernel(entry: str, header: str) -> CudaKernel:
         # One line stands in for the magic's own, so that the compiler counts lines as the cell does.

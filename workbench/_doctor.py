@@ -11,7 +11,7 @@ import torch
 import serving_kernels as sk
 
 from ._inputs import make_inputs
-from ._machine import DEFAULT_ARCH, version_of
+from ._machine import DEFAULT_ARCH, this_arch, version_of
 from .checking._sanitizer import find_sanitizer
 from .ops import Builtins
 
@@ -65,7 +65,7 @@ def _gpu() -> str:
 
 
 def _tables() -> str:
-    arch = f"sm_{sk.runtime.capability('cuda')}" if torch.cuda.is_available() else DEFAULT_ARCH
+    arch = this_arch()
     ops = Builtins().values()
     untuned = []
     for op in ops:

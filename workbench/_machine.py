@@ -27,6 +27,11 @@ class Machine:
         return f"{self.card or 'a CPU'} ({versions}), {self.date}"
 
 
+def this_arch() -> str:
+    """What kernels are compiled for here."""
+    return f"sm_{runtime.capability('cuda')}" if torch.cuda.is_available() else DEFAULT_ARCH
+
+
 def this_machine() -> Machine:
     import triton
 
@@ -36,8 +41,7 @@ def this_machine() -> Machine:
         "NVRTC": compiler_version().split()[1].rstrip(","),
     }
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    arch = f"sm_{runtime.capability('cuda')}" if card else DEFAULT_ARCH
-    return Machine(card, arch, versions, datetime.date.today().isoformat())
+    return Machine(card, this_arch(), versions, datetime.date.today().isoformat())
 
 
 def version_of(module: str) -> str:

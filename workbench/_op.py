@@ -15,6 +15,7 @@ import torch
 from serving_kernels import runtime
 
 from ._cases import Case, Config, completed, distinct
+from ._machine import this_arch
 from ._tensors import tensors_in
 
 Function = Callable[..., Any]
@@ -68,11 +69,20 @@ class Impl:
 
     def _incumbent(self, inputs: Inputs) -> Config:
         """The config that a caller gets today."""
-        if self.space and self.op.table_case and torch.cuda.is_available():
-            arch, case = f"sm_{runtime.capability('cuda')}", self.op.table_case(**inputs)
-            if choice := runtime.tuned_choice(self.op.name, arch, case, backend=self.name):
-                return self.defaults | dict(choice.config)
-        return self.defaults
+        return self._tuned(inputs, this_arch()) if torch.cuda.is_available() else self.defaults
+
+    def _tuned(self, inputs: Inputs, arch: str) -> Config:
+        """The defaults, under the tuned table's choice for that architecture."""
+        if not (self.space and self.op.table_case):
+            return self.defaults
+        choice = runtime.tuned_choice(self.op.name, arch, self.op.table_case(**inputs), backend=self.name)
+        return self.defaults | dict(choice.config if choice else {})
+
+    def _require_takes(self, config: Config) -> None:
+        parameters = inspect.signature(self.function).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if (unknown := config.keys() - parameters.keys()) and not takes_any:
+            raise ValueError(f"config has {min(unknown)}, which {self.name} does not take")
 
 
 def compiled_afresh(function: Function) -> Function:

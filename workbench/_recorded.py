@@ -24,7 +24,7 @@ def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> N
     """Saves into the folder that `$WORKBENCH_RECORD` names, if it is set."""
     if folder := os.environ.get("WORKBENCH_RECORD"):
         subject = fingerprint([impl.name for impl in impls], list(map(label, cases)), result.cache)[:6]
-        save([result], Path(folder) / f"{result.op}-{type(result).__name__.lower()}-{subject}.json")
+        save([result], Path(folder) / f"{result.op}-{KINDS[type(result)]}-{subject}.json")
 
 
 def record_comparison(result: GraphComparison | GenerationComparison) -> None:
@@ -75,6 +75,16 @@ def recorded_sweep(impls: Sequence[Impl], cases: list[Case], cache: str) -> Swee
         is_whole = all(any(trial.case == case for trial in trials) for case in wanted)
         if is_whole and sweep.cache == cache and sources.items() <= sweep.sources.items():
             return dataclasses.replace(sweep, sources=sources, trials=trials)
+    return None
+
+
+def recorded_trials(impl: Impl, shared: Case) -> Sweep | None:
+    """The part of a sweep whose cases have these parameters, whatever their others."""
+    source, wanted = source_of(impl), plain(shared).items()
+    for sweep in _recordings(Sweep, impl.op.name):
+        trials = [t for t in sweep.trials if t.impl == impl.name and wanted <= t.case.items()]
+        if trials and sweep.sources.get(impl.name) == source and sweep.cache == impl.op.cache:
+            return dataclasses.replace(sweep, sources={impl.name: source}, trials=trials)
     return None
 
 

@@ -1,7 +1,6 @@
 """`check`, `bench`, `sweep`, `tuner` and `audit`: read the arguments, and hand the work to its package."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -57,10 +56,7 @@ def check(
     impls, config = resolve(targets), dict(config or {})
     op = impls[0].op
     for impl in impls:
-        parameters = inspect.signature(impl.function).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        if (unknown := config.keys() - parameters.keys()) and not takes_any:
-            raise ValueError(f"config has {min(unknown)}, which {impl.name} does not take")
+        impl._require_takes(config)
     cases, notes = cases_of(op, op.checks, case), []
     saved = None if tensors is None else load_tensors(tensors)
     if saved:
@@ -84,7 +80,7 @@ def bench(
     *targets: Op | Impl,
     peers: bool = True,
     cache: str | None = None,
-    rounds: int = 21,
+    rounds: int = _bench.ROUNDS,
     isolate: bool = True,
     **case: Any,
 ) -> Bench:

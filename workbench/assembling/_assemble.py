@@ -13,7 +13,7 @@ from serving_kernels.runtime._target import parse_arch
 
 from .._cases import Case, Config, parameters_of, plain
 from .._inputs import TooLarge, _seeded, make_inputs
-from .._machine import DEFAULT_ARCH
+from .._machine import this_arch
 from .._model_cases import cases_of
 from .._op import Impl, Inputs, Op, Unsupported, resolve
 from .._tensors import map_distinct, meta_tensor
@@ -39,7 +39,7 @@ def assembly(
     arch: such as "sm_80"; by default this GPU's, or sm_90.
     """
     if arch is None:
-        arch = f"sm_{runtime.capability('cuda')}" if torch.cuda.is_available() else DEFAULT_ARCH
+        arch = this_arch()
     parse_arch(arch)
     if not isinstance(config, Mapping | None):
         raise TypeError(f"config is {type(config).__name__} but must be a dict, such as {{'BLOCK': 256}}")
@@ -62,7 +62,7 @@ def assemble(impl: Impl, case: Case, config: Config, arch: str) -> Assembly:
 
     def compile_for(inputs: Inputs) -> tuple[Config, list[runtime.Compiled]]:
         with runtime.compile_only(arch) as compiled:
-            whole = _incumbent(impl, inputs, arch) | config
+            whole = impl._tuned(inputs, arch) | config
             impl.function(**inputs, **whole)
         return whole, compiled
 
@@ -97,13 +97,6 @@ def _meta_inputs(op: Op, case: Case) -> Inputs:
     return map_distinct(on_meta, inputs)
 
 
-def _incumbent(impl: Impl, inputs: Inputs, arch: str) -> Config:
-    if not (impl.space and impl.op.table_case):
-        return impl.defaults
-    choice = runtime.tuned_choice(impl.op.name, arch, impl.op.table_case(**inputs), backend=impl.name)
-    return impl.defaults | dict(choice.config if choice else {})
-
-
 def _name(launcher: Callable[..., Any]) -> str:
     if isinstance(owner := getattr(launcher, "__self__", launcher), (Impl, runtime.CudaKernel)):
         return owner.name
@@ -126,10 +119,8 @@ def _move_config(impl: Impl, keywords: dict[str, Any], config: Config) -> None:
         if name in config:
             raise ValueError(f"{name} is given twice, as a keyword and in config")
         config[name] = keywords.pop(name)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    impl._require_takes(config)
     for name, value in config.items():
-        if name not in parameters and not takes_any:
-            raise ValueError(f"config has {name}, which {impl.name} does not take")
         if isinstance(value, (list, range)) and value not in impl.space.get(name, [value]):
             raise TypeError(f"{name} is {value!r} but must be one value; compare two configs with .diff")
 

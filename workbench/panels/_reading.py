@@ -9,7 +9,7 @@ import torch
 
 from .. import _recorded
 from .._cases import Case, Config, distinct
-from .._machine import this_machine
+from .._machine import this_arch
 from .._op import Impl
 from .._progress import Progress
 from ..assembling import Assembly
@@ -41,7 +41,7 @@ class _Assembler:
         self._impl = impl
 
     def assemble(self, case: Case, config: Config) -> Assembly:
-        return assemble(self._impl, case, config, this_machine().arch)
+        return assemble(self._impl, case, config, this_arch())
 
 
 def explained(error: Exception) -> str:
@@ -78,4 +78,4 @@ def _timings(selection: Selection, config: Config, peers: bool) -> Bench | None:
     if not torch.cuda.is_available():
         return _recorded.recorded_bench([impl, *rivals], [selection.case], op.cache)
     chosen = [Impl(op, CHOSEN, functools.partial(impl.function, **config))] if selection.config else []
-    return _bench.bench([impl, *chosen, *rivals], [selection.case], op.cache, 21, True, Progress())
+    return _bench.bench([impl, *chosen, *rivals], [selection.case], op.cache, _bench.ROUNDS, True, Progress())

@@ -11,8 +11,7 @@ import plotly.graph_objects as go
 import torch
 
 from .. import _recorded
-from .._cases import label, plain
-from .._fingerprint import source_of
+from .._cases import label
 from .._progress import Progress
 from ..isolation._turns import Cancelled, give_way, gpu_turn
 from ..tuning import Sweep, SweepFailed, _sweep
@@ -73,11 +72,11 @@ class Sweeping(widgets.VBox):
         super().__init__([buttons, self.exported, self.status, self._frame, self.outcome])
 
     def show(self, selection: Selection) -> None:
-        sizeless = label({name: value for name, value in selection.case.items() if name != selection.size})
+        impl, sizeless = selection.impl, {name: v for name, v in selection.case.items() if name != selection.size}
         with self._drawing:
             self._selection = selection
-            self._run = self._runs.setdefault(f"{selection.impl.name} {sizeless}", _Run(self._draw))
-            self.recorded = None if torch.cuda.is_available() else _recorded_sweep(selection)
+            self._run = self._runs.setdefault(f"{impl.name} {label(sizeless)}", _Run(self._draw))
+            self.recorded = None if torch.cuda.is_available() else _recorded.recorded_trials(impl, sizeless)
             self._draw()
 
     @property
@@ -152,14 +151,3 @@ class Sweeping(widgets.VBox):
             except (ValueError, OSError) as error:
                 said = f"Nothing was written: {error}"
             self.exported.value = Page("", [said]).html()
-
-
-def _recorded_sweep(selection: Selection) -> Sweep | None:
-    """Of this very source, at any batch sizes of the selected case."""
-    impl, source = selection.impl, source_of(selection.impl)
-    rest = {name: value for name, value in plain(selection.case).items() if name != selection.size}
-    for sweep in _recorded._recordings(Sweep, impl.op.name):
-        trials = [t for t in sweep.trials if t.impl == impl.name and rest.items() <= t.case.items()]
-        if trials and sweep.sources.get(impl.name) == source and sweep.cache == impl.op.cache:
-            return dataclasses.replace(sweep, sources={impl.name: source}, trials=trials)
-    return None

@@ -12,9 +12,8 @@ from ..tuning._result import Trial
 from ..tuning._space import refuse_if_huge
 from ..tuning._store import Store
 from ..tuning._sweep_timer import CustomTimer
-from ..views import _readings
 from ..views._page import Page
-from . import live_view
+from . import _reading_pages, live_view
 from ._choices import Choices, Selection
 from ._lane import Lane
 from ._reading import Reading, readings
@@ -121,7 +120,7 @@ class Tuner:
         return Page(f"Tuner of {self._op.name}")
 
     def _reading_pages(self) -> list[Page]:
-        return _readings.pages(self._selection.impl.name, self._reading, self._sweeping.recorded)
+        return _reading_pages.pages(self._selection.impl.name, self._reading, self._sweeping.recorded)
 
     def _pages(self) -> list[Page]:
         return [self._title(), *self._reading_pages(), self._sweeping.page()]

@@ -65,7 +65,7 @@ class Layout:
 class Trace(Shown):
     """`fault` says what stopped the program at its last step, and `cut` why later steps are missing.
 
-    `launches` names the kernels that the call launched, up to this one at least. `position` is the step shown.
+    `launches` names the kernels that the call launched, up to this one. `position` is the step shown.
     """
 
     kernel: str

@@ -31,7 +31,7 @@ def trace(
     `target` is an implementation, and other keywords then choose its case and config. Or it is any function that
     launches kernels, `kernel[grid]` included, followed by its arguments, which are copied and so left unchanged.
 
-    program: its index in the grid. By default the first that would leave a tensor, or else program 0.
+    program: its index in the grid. By default the first that fails or is cut, or else program 0.
     launch: which launch, by its index or its kernel's name. Those before it run whole.
     config: launcher arguments to use in place of the defaults.
     max_steps: the trace is cut after this many statements.
@@ -52,11 +52,8 @@ def trace(
     else:
         function = _launcher(target)
 
-    def call() -> None:
-        own_args, own_keywords = copies_on("cpu", (args, keywords))
-        function(*own_args, **own_keywords, **config)
-
-    result = trace_call(call, launch, index, max_steps)
+    own_args, own_keywords = copies_on("cpu", (args, keywords))
+    result = trace_call(lambda: function(*own_args, **own_keywords, **config), launch, index, max_steps)
     return dataclasses.replace(result, notes=(*filter(None, notes), *result.notes))
 
 

@@ -22,6 +22,7 @@ from ._launches import count_launches
 from ._result import Bench, Entrant, Timing
 from ._rig import Rig, interleaved
 
+ROUNDS = 21
 _CAPTURES = 3
 
 

@@ -8,8 +8,7 @@ from plotly.subplots import make_subplots
 from ..replaying import GenerationComparison, GraphComparison
 from ._figures import _OWN, _empty, _styled
 from ._graph_generations import METRICS
-from ._graphs import provenance
-from ._timings import NONE_RECORDED
+from ._timings import NONE_RECORDED, provenance
 
 
 def steps(result: GraphComparison) -> go.Figure:

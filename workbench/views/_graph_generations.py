@@ -3,9 +3,8 @@
 from typing import Any
 
 from ..replaying import GenerationComparison
-from ._graphs import provenance, ratio_cells
 from ._page import Page, count
-from ._timings import NONE_RECORDED
+from ._timings import NONE_RECORDED, provenance, ratio_cells
 
 METRICS = {
     "ttft": "time to first token, ms",

@@ -1,10 +1,8 @@
 """A comparison of graphs on and off as a table."""
 
-from typing import Any
-
-from ..replaying import GenerationComparison, GraphComparison
+from ..replaying import GraphComparison
 from ._page import Page, microseconds
-from ._timings import NONE_RECORDED
+from ._timings import NONE_RECORDED, provenance, ratio_cells
 
 _VERDICTS = {
     "faster": "graphs are faster",
@@ -13,15 +11,6 @@ _VERDICTS = {
     "unresolved": "unresolved; more rounds may settle it",
     "mixed": "graphs are faster at some sizes and slower at others, so capture only those that gain",
 }
-
-
-def provenance(result: GraphComparison | GenerationComparison) -> str:
-    return f"{'Recorded' if result.recorded else 'Measured'} on {result.machine}"
-
-
-def ratio_cells(row: dict[str, Any]) -> dict[str, str]:
-    interval = "" if row["verdict"] == "baseline" else f"{row['low']:.2f} to {row['high']:.2f}"
-    return {"ratio": f"{row['ratio']:.2f}x", "95% interval": interval, "verdict": row["verdict"]}
 
 
 def page(result: GraphComparison) -> Page:

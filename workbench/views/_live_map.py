@@ -78,10 +78,9 @@ def draw(
     """Returns the trial of each cell, by its column's and its row's label. Times of two runs are never mixed."""
 
     def cells(trials: list[Trial]) -> dict[tuple[str, str], Trial]:
-        ordered = sorted(trials, key=lambda trial: trial.case[size]) if size else trials
         return {
             (escape(label({size: t.case[size]})) if size else "the case", escape(label(t.config)) or "no config"): t
-            for t in ordered
+            for t in trials
         }
 
     here = cells(live)

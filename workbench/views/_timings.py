@@ -2,14 +2,20 @@
 
 from typing import Any
 
+from ..replaying import GenerationComparison, GraphComparison
 from ..timing import Bench
 from ._page import Page, count, microseconds, split_parameters
 
 NONE_RECORDED = "There is no GPU here, and no recorded result for this source and these cases."
 
 
-def provenance(bench: Bench) -> str:
-    return f"{'Recorded' if bench.recorded else 'Measured'} on {bench.machine}"
+def provenance(result: Bench | GraphComparison | GenerationComparison) -> str:
+    return f"{'Recorded' if result.recorded else 'Measured'} on {result.machine}"
+
+
+def ratio_cells(row: dict[str, Any]) -> dict[str, str]:
+    interval = "" if row["verdict"] == "baseline" else f"{row['low']:.2f} to {row['high']:.2f}"
+    return {"ratio": f"{row['ratio']:.2f}x", "95% interval": interval, "verdict": row["verdict"]}
 
 
 def page(bench: Bench) -> Page:
@@ -41,7 +47,6 @@ def page(bench: Bench) -> Page:
 
 
 def _line(row: dict[str, Any], varying: list[str], cache: str, is_first: bool) -> dict[str, str]:
-    is_baseline = row["verdict"] == "baseline"
     return {name: str(row["parameters"].get(name, "")) if is_first else "" for name in varying} | {
         "implementation": row["impl"],
         "cold us": microseconds(row["cold_us"]),
@@ -50,8 +55,7 @@ def _line(row: dict[str, Any], varying: list[str], cache: str, is_first: bool) -
         "launches": str(row["launches"]),
         "GB/s": f"{row['gbps']:,.0f}",
         "floor us": microseconds(row["floor_us"]) if is_first else "",
-        "ratio": f"{row['ratio']:.2f}x",
-        "95% interval": "" if is_baseline else f"{row['low']:.2f} to {row['high']:.2f}",
+        **ratio_cells(row),
         "verdict": row["verdict"] + (", at floor" if row["at_floor"] else ""),
     }
 

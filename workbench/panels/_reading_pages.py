@@ -1,12 +1,12 @@
 """What the tuner says of the chosen config."""
 
 from .._cases import label, plain
-from ..panels._reading import CHOSEN, Reading
 from ..timing import Bench
 from ..timing._statistics import paired_ratio
 from ..tuning import Sweep
-from . import _checks, _timings
-from ._page import Page, microseconds
+from ..views import _checks, _timings
+from ..views._page import Page, microseconds
+from ._reading import CHOSEN, Reading
 
 # Of the chosen case alone: others may have passed where it was not run.
 _VERDICTS = {
