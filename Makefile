@@ -33,6 +33,7 @@ tables: $(INSTALLED)
 results: $(INSTALLED)
 	$(BIN)/python scripts/record_results.py
 	$(BIN)/python scripts/write_figures.py
+	$(BIN)/python -m scripts.draw_headline
 
 notebooks: $(INSTALLED)
 	$(BIN)/python scripts/refresh_notebooks.py execute

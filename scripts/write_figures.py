@@ -5,6 +5,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 import workbench as wb
 from workbench.views._page import microseconds, split_parameters
 
@@ -30,20 +32,26 @@ def _table(rows: list[dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def recorded_benches() -> dict[str, wb.Bench]:
+    return {bench.op: bench for bench in wb.load(RECORDED / "bench.json")}
+
+
+def headline_cases(benches: dict[str, wb.Bench]) -> dict[str, pd.DataFrame]:
+    return {title: benches[op].frame.query(f"impl == 'auto' and {cases}") for title, op, cases in HEADLINES}
+
+
 def headline(benches: dict[str, wb.Bench]) -> str:
-    rows = []
-    for title, op, cases in HEADLINES:
-        frame = benches[op].frame.query(f"impl == 'auto' and {cases}")
-        rows.append(
-            {
-                "Op": title,
-                "Cases": len(frame),
-                "Geometric mean": f"**{statistics.geometric_mean(frame.ratio):.2f}x**",
-                "Worst": f"{frame.ratio.min():.2f}x",
-                "Best": f"{frame.ratio.max():.2f}x",
-            }
-        )
-    return f"{_table(rows)}\n\nMeasured on {benches[op].machine}."
+    rows = [
+        {
+            "Op": title,
+            "Cases": len(frame),
+            "Geometric mean": f"**{statistics.geometric_mean(frame.ratio):.2f}x**",
+            "Worst": f"{frame.ratio.min():.2f}x",
+            "Best": f"{frame.ratio.max():.2f}x",
+        }
+        for title, frame in headline_cases(benches).items()
+    ]
+    return f"{_table(rows)}\n\nMeasured on {next(iter(benches.values())).machine}."
 
 
 def cells(bench: wb.Bench, remark: str = "") -> str:
@@ -87,7 +95,7 @@ def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
 
 def pages() -> dict[Path, str]:
     """What each page should hold."""
-    benches = {bench.op: bench for bench in wb.load(RECORDED / "bench.json")}
+    benches = recorded_benches()
     figures = {
         ROOT / "README.md": headline(benches),
         ROOT / "docs" / "performance.md": details(benches, wb.load(RECORDED / "other_data.json")),

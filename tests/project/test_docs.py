@@ -1,10 +1,14 @@
 import re
+import shlex
 
 import pytest
+import typer
 
+from scripts.draw_headline import PICTURE, stamp
 from scripts.write_figures import pages
 from serving_kernels.runtime import tuned_choice
 from tests.support import ROOT, run_cell
+from workbench.cli import app
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,6 +35,42 @@ def test_links_and_paths_exist(page):
     links = [page.parent / link for link in re.findall(r"\]\(([^):#]+)[)#]", text)]
     paths = [ROOT / path for path in re.findall(r"`((?:kernels|workbench|notebooks|scripts|tests)/[\w./]*)`", text)]
     assert [path for path in links + paths if not path.exists()] == []
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_find_them(page):
+    links = re.findall(r"\]\(([^):#]*)#([^)]*)\)", page.read_text())
+    assert [(file, name) for file, name in links if name not in anchors(page.parent / file if file else page)] == []
+
+
+def test_the_readme_lists_every_page_and_notebook():
+    listed = re.findall(r"(?m)^\| \[[^]]+\]\(([^)]+)\)", PAGES[0].read_text())
+    assert {ROOT / path for path in listed} == {*PAGES[1:], *(ROOT / "notebooks").glob("*.ipynb")}
+
+
+COMMANDS = [shlex.split(line, comments=True) for p in PAGES for b in blocks(p, "sh") for line in b.splitlines()]
+
+
+@pytest.mark.parametrize("words", [words for words in COMMANDS if words[0] == "workbench"], ids=" ".join)
+def test_the_commands_and_their_flags_exist(words):
+    command = typer.main.get_command(app).commands[words[1]]
+    unknown = {word for word in words if word.startswith("-")} - {flag for p in command.params for flag in p.opts}
+    assert unknown <= ({"--port"} if words[1] == "lab" else set())  # which goes on to Jupyter
+
+
+def test_the_make_targets_exist():
+    named = {target for page in PAGES for target in re.findall(r"(?m)(?:^|`)make (\w+)", page.read_text())}
+    assert {"lab", "results"} <= named <= set(re.findall(r"(?m)^(\w+):", (ROOT / "Makefile").read_text()))
+
+
+def test_the_plot_is_that_of_the_recorded_run():
+    assert PICTURE.read_text().endswith(stamp()), "run `python -m scripts.draw_headline`"
 
 
 def test_the_figures_are_those_of_the_recorded_run():
