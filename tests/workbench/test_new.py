@@ -56,6 +56,11 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new))
 
 
+def test_the_next_steps_install_the_test_tools_that_are_missing(workbench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nbval", None)
+    assert "Next\n  pip install nbval\n  workbench check mine\n" in workbench("new", "mine")[1]
+
+
 def test_a_new_op_passes_its_check_its_test_and_its_notebook(workbench, monkeypatch, tmp_path):
     code, said = workbench("new", "mine", "--dir", "my ops")
     assert (code, "cd 'my ops'\n  workbench check mine\n" in said) == (0, True)

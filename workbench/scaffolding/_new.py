@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import keyword
 import os
 import re
@@ -122,6 +123,8 @@ def next_steps(plan: Plan) -> list[str]:
     steps = [] if plan.root == Path() else [f"cd {shlex.quote(str(plan.root))}"]
     if plan.in_checkout and not Path(serving_kernels.__file__).resolve().is_relative_to(plan.root.resolve()):
         steps.append("pip install --editable .  # another copy of the workbench is installed now")
+    if missing := [tool for tool in ("pytest", "nbval") if importlib.util.find_spec(tool) is None]:
+        steps.append(f"pip install {' '.join(missing)}")
     return [
         *steps,
         f"workbench check {plan.name}",
