@@ -11,6 +11,7 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,12 @@ def source_of(impl: Impl) -> str:
     return fingerprint(impl.function)
 
 
+def is_source_of(impl: Impl, source: str) -> bool:
+    """Older tables hold a hash with whole paths in it."""
+    roots = (impl.function,)
+    return source in (source_of(impl), _digest(_Walk(roots, exact=False, whole_paths=True).parts(roots))[:16])
+
+
 def specification_of(op: Op) -> tuple[Any, ...]:
     return op.reference, op.inputs, op.compare, op.writes, op.repeatable, op.rtol, op.atol
 
@@ -54,10 +61,10 @@ def _digest(parts: Iterable[str]) -> str:
 
 
 class _Walk:
-    def __init__(self, roots: tuple[Any, ...], exact: bool) -> None:
+    def __init__(self, roots: tuple[Any, ...], exact: bool, whole_paths: bool = False) -> None:
         self.loaded: dict[tuple[str, str], str] = {}
         self._seen: dict[int, Any] = {}
-        self._exact = exact
+        self._exact, self._whole_paths = exact, exact or whole_paths
         self._own_packages = {
             root.__module__.partition(".")[0] for root in roots if isinstance(root, types.FunctionType)
         }
@@ -160,7 +167,7 @@ class _Walk:
         attributes = sorted({name for code in codes for name in code.co_names})
         names = set().union(*map(_global_names, codes)) & function.__globals__.keys()
         for name in sorted(names - _scratch_names(tree)):
-            yield from self._global_parts(function.__globals__[name], attributes, depth=3)
+            yield from self._global_parts(self._global(function.__globals__, name), attributes, depth=3)
         for module in self._imported(function, tree):
             yield from self._global_parts(module, attributes, depth=3)
 
@@ -176,12 +183,20 @@ class _Walk:
                     with contextlib.suppress(ImportError, TypeError):
                         yield importlib.import_module(name, function.__globals__.get("__package__"))
 
+    def _global(self, namespace: dict[str, Any], name: str) -> Any:
+        """A path in the module's own folder, such as `__file__`, loses the part that differs between installations."""
+        value, folder = namespace[name], Path(namespace.get("__file__") or "").parent
+        if not self._whole_paths and isinstance(value, (str, Path)) and folder.is_absolute():
+            with contextlib.suppress(ValueError):  # it lies elsewhere, or is no path
+                return Path(value).relative_to(folder)
+        return value
+
     def _global_parts(self, value: Any, attributes: list[str], depth: int) -> Iterator[str]:
         yield from self.parts(value)
         if depth and isinstance(value, types.ModuleType) and not self._is_library(value.__name__):
             for name in attributes:
                 if name in vars(value):
-                    yield from self._global_parts(vars(value)[name], attributes, depth - 1)
+                    yield from self._global_parts(self._global(vars(value), name), attributes, depth - 1)
 
 
 def _is_written(name: str, member: Any) -> bool:

@@ -1,6 +1,8 @@
 import importlib
 import os
 import random
+import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,10 +11,11 @@ import torch
 
 import serving_kernels as sk
 import workbench as wb
-from tests.support import DEVICE, ROW_SUM, python, run_cell
+from tests.support import DEVICE, ROOT, ROW_SUM, python, run_cell
 from workbench._cases import narrowed
-from workbench._fingerprint import fingerprint, source_of
+from workbench._fingerprint import exact_fingerprint, fingerprint, source_of
 from workbench._inputs import make_inputs
+from workbench.timing._bench import timed_source
 
 
 def test_every_public_op_has_a_declaration_and_every_back_end_an_implementation():
@@ -109,6 +112,38 @@ for op in wb.ops.values():
     assert len({python("-c", script, env=os.environ | {"PYTHONHASHSEED": seed}).stdout for seed in "12"}) == 1
 
 
+def test_recordings_of_the_built_in_ops_count_wherever_the_package_lies(tmp_path):
+    for package in ("workbench", "kernels/serving_kernels"):
+        shutil.copytree(ROOT / package, tmp_path / Path(package).name)
+    script = """
+import workbench as wb
+from workbench.timing._bench import timed_source
+print(wb.__file__, *(timed_source(impl) for op in wb.ops.values() for impl in op if not impl.is_peer), sep="\\n")
+"""
+    place, *hashes = python("-c", script, cwd=tmp_path).stdout.splitlines()
+    assert Path(place).is_relative_to(tmp_path)
+    assert hashes == [timed_source(impl) for op in wb.ops.values() for impl in op if not impl.is_peer]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "def launch(): return Path(__file__).with_name('{}')",
+        "DATA = Path(__file__).parent / 'data' / '{}'\ndef launch(): return DATA",
+        "DATA = str(Path(__file__).with_name('{}'))\ndef launch(): return DATA",
+    ],
+)
+def test_only_the_exact_hash_depends_on_where_a_module_and_its_data_lie(template, tmp_path):
+    def launch(folder, data):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text(f"from pathlib import Path\n{template.format(data)}\n")
+        return runpy.run_path(str(tmp_path / folder / "mine.py"))["launch"]
+
+    here, moved, other = launch("here", "a.npz"), launch("moved", "a.npz"), launch("other", "b.npz")
+    assert fingerprint(here) == fingerprint(moved) != fingerprint(other)
+    assert exact_fingerprint(here) != exact_fingerprint(moved)
+
+
 @pytest.mark.parametrize(
     "template",
     [
@@ -151,6 +186,13 @@ def scaled(x):
     {}
     return my_helpers.scale(x)
 """
+
+
+def test_the_source_hash_does_not_depend_on_where_a_helper_lies(helpers):
+    launch = run_cell("import my_helpers\ndef launch(): return my_helpers.__file__")["launch"]
+    before = fingerprint(launch)
+    helpers.__file__ = "/elsewhere/my_helpers.py"
+    assert fingerprint(launch) == before
 
 
 def test_a_worker_runs_a_helper_as_it_is_in_memory(helpers):

@@ -10,7 +10,7 @@ from serving_kernels.runtime._table_format import Entry, read_table
 from serving_kernels.runtime._tables import table_paths
 
 from .._cases import Case, distinct, label, narrowed, plain
-from .._fingerprint import source_of
+from .._fingerprint import is_source_of
 from .._machine import Machine, this_machine
 from .._op import Impl, Op
 from .._progress import Progress
@@ -97,7 +97,7 @@ def _require_current(impl: Impl, document: dict[str, Any], raw: dict[str, Any]) 
         source = document["runs"][raw["run"]]["sources"][impl.name]
     except (KeyError, TypeError):
         raise ValueError("it does not say which source it was swept on") from None
-    if source != source_of(impl):
+    if not is_source_of(impl, source):
         raise ValueError(f"the source of {impl.name} has changed since it was swept")
 
 

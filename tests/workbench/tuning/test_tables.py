@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from serving_kernels.runtime import tuned_choice
+from tests.support import run_cell
 from tests.workbench.tuning.fakes import doubling, looked_up
 from workbench.tuning._standings import fewest_configs
 
@@ -89,3 +90,18 @@ def test_audit_finds_wrong_and_stale_entries(store, tables, cache):
     impl.op.impl(lambda x, out, mode="default": out.copy_(x + x), name="moody", mode=list(TIMES))
     audit = wb.audit(impl.op, timer=looked_up(TIMES | {"stops short": 10}))
     assert kinds(audit) == [("stale", "[0]"), ("stale", "[1]"), ("stale", "[2]")]
+
+
+def test_audit_knows_the_hash_of_an_older_table_which_covered_the_launchers_path(store, tables, cache):
+    impl, _, path = exported(store)
+    table = json.loads(path.read_text())
+    (run,) = table["runs"].values()
+    run["sources"]["moody"] = "a973c892d650df3e"
+    path.write_text(json.dumps(table))
+
+    def audited(file):
+        source = 'def moody(x, out, mode="default"):\n    assert __file__\n    out.copy_(2 * x)'
+        impl.op.impl(run_cell(source, {"__name__": "__main__", "__file__": file})["moody"], mode=list(TIMES))
+        return {kind for kind, _ in kinds(wb.audit(impl.op))}
+
+    assert (audited("/my/ops/mine.py"), audited("/my/ops/other.py")) == (set(), {"stale"})
