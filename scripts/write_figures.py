@@ -1,5 +1,6 @@
 """Write the recorded benchmark into README.md and docs/performance.md, between their markers."""
 
+import functools
 import re
 import statistics
 from pathlib import Path
@@ -32,6 +33,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+@functools.cache
 def recorded_benches() -> dict[str, wb.Bench]:
     return {bench.op: bench for bench in wb.load(RECORDED / "bench.json")}
 

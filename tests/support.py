@@ -5,6 +5,7 @@ import linecache
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,13 @@ def python(*args, check=True, **options):
     done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, check=False, **options)
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def shifted(tensor, padding=0, offset=0, fill=7):

@@ -14,6 +14,7 @@ from serving_kernels.runtime._files import write_atomically
 from serving_kernels.runtime._table_format import read_document
 
 from ._machine import Machine
+from ._shown import Saved
 from .replaying._comparison import GraphComparison, StepTiming
 from .replaying._latencies import GenerationComparison, Generations
 from .timing._floors import Floors
@@ -27,7 +28,7 @@ Result = Bench | Sweep | GraphComparison | GenerationComparison
 KINDS = {Bench: "bench", Sweep: "sweep", GraphComparison: "graphs", GenerationComparison: "generations"}
 
 
-def save(results: Sequence[Result], path: str | os.PathLike[str]) -> None:
+def save(results: Sequence[Saved], path: str | os.PathLike[str]) -> None:
     rows = [{"kind": KINDS[type(result)], **dataclasses.asdict(result)} for result in results]
     text = json.dumps({"format": FORMAT, "version": VERSION, "results": rows}, separators=(",", ":"))
     # A line for each timing or trial, so that a diff of two runs can be read.

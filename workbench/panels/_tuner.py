@@ -107,7 +107,7 @@ class Tuner:
 
     def _show(self, reading: Reading) -> None:
         self._reading = reading
-        self._verdict.value = "".join(page.html() for page in self._reading_pages())
+        self._verdict.value = "".join(page.html() for page in self._verdict_pages())
         waiting = Page("", [reading.no_assembly or "Compiling…"])
         self._assembly.value = waiting.html() if reading.assembly is None else reading.assembly._repr_html_()
 
@@ -119,11 +119,11 @@ class Tuner:
     def _title(self) -> Page:
         return Page(f"Tuner of {self._op.name}")
 
-    def _reading_pages(self) -> list[Page]:
+    def _verdict_pages(self) -> list[Page]:
         return _reading_pages.pages(self._selection.impl.name, self._reading, self._sweeping.recorded)
 
     def _pages(self) -> list[Page]:
-        return [self._title(), *self._reading_pages(), self._sweeping.page()]
+        return [self._title(), *self._verdict_pages(), self._sweeping.page()]
 
     def __repr__(self) -> str:
         return "\n".join(page.text() for page in self._pages())

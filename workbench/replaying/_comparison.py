@@ -1,7 +1,6 @@
 """The samples of a step with graphs on and off, and what follows from them."""
 
 import functools
-import os
 import statistics
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import numpy as np
 from serving_kernels.graphs import GraphPolicy
 
 from .._machine import Machine
-from .._shown import Shown
+from .._shown import Saved
 from ..timing._statistics import Ratio, paired_ratio
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class StepTiming:
 
 
 @dataclass(frozen=True, repr=False)
-class GraphComparison(Shown):
+class GraphComparison(Saved):
     """`source` is a hash of the step and its cases. `recorded` marks results from an earlier run on a GPU."""
 
     name: str
@@ -89,9 +88,3 @@ class GraphComparison(Shown):
         from ..views import _graph_figures
 
         return _graph_figures.steps(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, which `wb.load` reads."""
-        from .._saving import save
-
-        save([self], path)

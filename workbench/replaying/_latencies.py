@@ -1,14 +1,13 @@
 """The samples of repeated generations, and the serving figures that follow from them."""
 
 import functools
-import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._machine import Machine
-from .._shown import Shown
+from .._shown import Saved
 from ..timing._statistics import paired_ratio
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ class Generations:
 
 
 @dataclass(frozen=True, repr=False)
-class GenerationComparison(Shown):
+class GenerationComparison(Saved):
     """`source` is a hash of the variants. `recorded` marks results from an earlier run on a GPU."""
 
     name: str
@@ -83,9 +82,3 @@ class GenerationComparison(Shown):
         from ..views import _graph_figures
 
         return _graph_figures.generations(self)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, which `wb.load` reads."""
-        from .._saving import save
-
-        save([self], path)

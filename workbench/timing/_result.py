@@ -1,14 +1,13 @@
 """The samples of a benchmark, and what follows from them."""
 
 import functools
-import os
 import statistics
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .._cases import label
 from .._machine import Machine
-from .._shown import Shown
+from .._shown import Saved
 from ._floors import Floors
 from ._statistics import Ratio, paired_ratio, unpaired_ratio
 
@@ -56,7 +55,7 @@ class Change:
 
 
 @dataclass(frozen=True, repr=False)
-class Bench(Shown):
+class Bench(Saved):
     """`cache` says which samples the ratios use. `recorded` marks results from an earlier run on a GPU."""
 
     op: str
@@ -153,9 +152,3 @@ class Bench(Shown):
         from ..views import _figures
 
         return _figures.bench(self, roofline)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON, which `wb.load` reads."""
-        from .._saving import save
-
-        save([self], path)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._cases import label
 from .._machine import Machine
-from .._shown import Shown
+from .._shown import Saved
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +35,7 @@ class Trial:
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep(Shown):
+class Sweep(Saved):
     """`timer` and `cache` say how the times were taken. Without a GPU, `recorded` may hold a sweep from one."""
 
     op: str
@@ -91,12 +91,6 @@ class Sweep(Shown):
         from ._tables import export
 
         return export(self, path)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Every trial, as JSON that `wb.load` reads."""
-        from .._saving import save
-
-        save([self], path)
 
 
 class SweepFailed(RuntimeError):

@@ -10,7 +10,7 @@ from plotly.callbacks import Points
 
 import workbench as wb
 from serving_kernels.runtime import tuned_choice
-from tests.support import ROW_SUM, run_cell
+from tests.support import ROW_SUM, run_cell, wait_until
 from tests.workbench.tuning.fakes import doubling, looked_up
 from workbench.isolation import _turns
 
@@ -27,13 +27,6 @@ def tuner(tmp_path):
     for panel in panels:
         panel.buttons["stop"].click()
         panel.wait(120)
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def cells(panel):
@@ -93,7 +86,7 @@ def test_stop_ends_even_a_hung_config_and_resume_keeps_what_was_done(tuner, tmp_
 
     panel = tuner(doubling(["first", "second"]), timer=timer, timeout=600).wait(120)
     panel.buttons["start"].click()
-    until(lambda: "1 of 2 trials" in repr(panel))
+    wait_until(lambda: "1 of 2 trials" in repr(panel))
     panel.buttons["stop"].click()
     assert "Sweep stopped: 1 of 2" in repr(panel.wait(60))
     assert (panel.buttons["start"].description, panel.sweep) == ("Resume sweep", None)
@@ -173,7 +166,7 @@ def test_turns_are_taken_in_order_and_never_together():
 
     with _turns.gpu_turn(), _turns.gpu_turn():
         (thread := threading.Thread(target=background)).start()
-        until(lambda: len(_turns._waiting) == 2)
+        wait_until(lambda: len(_turns._waiting) == 2)
         order.append("before")
         _turns.give_way()
         order.append("after")
@@ -194,7 +187,7 @@ def test_live_timing_beside_the_incumbent_the_peers_and_the_floor(tuner, tables)
     assert all(said in panel._verdict.value for said in ("Against it the chosen", "floor us", "Measured on NVIDIA"))
 
     panel.buttons["start"].click()
-    until(lambda: any(cells(panel).values()))
+    wait_until(lambda: any(cells(panel).values()))
     panel.buttons["stop"].click()
     assert "Sweep stopped" in repr(panel.wait(60))
     panel.buttons["start"].click()

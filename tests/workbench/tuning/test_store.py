@@ -3,7 +3,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support import ROOT, ROW_SUM, python, run_cell
+from tests.support import ROOT, ROW_SUM, python, run_cell, wait_until
 from tests.workbench.tuning.fakes import doubling, looked_up, winners
 from workbench.isolation import Worker
 from workbench.tuning._store import Store
@@ -159,21 +158,14 @@ def timer(run, config):
 print(wb.sweep(doubling("abcdef"), timer=timer, store={str(store)!r}).reused)
 """
     process = subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stderr=subprocess.DEVNULL)
-    _wait_until(lambda: log.exists() and len(set(log.read_text().splitlines())) == 4)
+    wait_until(lambda: log.exists() and len(set(log.read_text().splitlines())) == 4)
     process.send_signal(ending)
     process.wait()
     worker = int(log.read_text().split()[-1])
-    _wait_until(lambda: not _is_running(worker))
+    wait_until(lambda: not _is_running(worker))
     assert [json.loads(line)["record"]["kind"] for line in store.read_text().splitlines()] == ["trial"] * 3
     gate.touch()
     assert python("-c", script, cwd=ROOT).stdout.strip() == "3"
-
-
-def _wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def _is_running(pid):
