@@ -13,7 +13,10 @@ from workbench._cases import label
 SIZES = [3, 100, 777, 3000]
 # For each op, first what was swept at other sizes, and then models that were not swept at all.
 CASES: dict[str, dict[str, Any]] = {
-    "topk_route": {"post": "none", "model": ["deepseek-v3", "qwen3", "glm-4.5", "gpt-oss-120b", "mixtral"]},
+    "topk_route": {
+        "post": "none",
+        "model": ["deepseek-v3", "kimi-k2", "qwen3", "gpt-oss-120b", "mixtral", "glm-4.5", "deepseek-v2-lite"],
+    },
     "topk_postprocess": {"post": "map+mask+count", "model": ["deepseek-v3", "gpt-oss-120b"]},
     "align_blocks": {"model": ["deepseek-v3", "gpt-oss-120b"]},
     "permute": {"model": ["deepseek-v3", "gpt-oss-120b"]},

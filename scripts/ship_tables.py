@@ -10,14 +10,21 @@ from scripts._paths import RECORDED
 from serving_kernels.runtime._tables import shipped
 from workbench._saving import save
 
-# Besides each op's own cases, those whose best CUDA config differs from that of their neighbours.
+# Besides each op's own cases, those whose best config differs from that of their neighbours.
 MORE_CASES: dict[str, list[dict[str, Any]]] = {
     "topk_route": [
         {"post": "none", "dtype": torch.bfloat16},
         {"post": "none", "model": ["deepseek-v3", "kimi-k2", "qwen3"], "tokens": [8192]},
-        {"post": "none", "model": "glm-5"},
+        {"post": "none", "model": ["glm-5", "gpt-oss-120b", "mixtral"], "tokens": [1, 64, 512, 1024, 4096, 16384]},
+        {"post": "none", "model": ["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"], "tokens": [1024]},
+        # These replace the skewed cases' entries: even routing reaches more counters from each block.
+        {"post": "map+mask+count", "values": "normal", "tokens": [512, 4096, 16384]},
     ],
+    "topk_postprocess": [{"tokens": [1024]}],
     "align_blocks": [{"tokens": [2048]}, {"top_k": 4, "tokens": [1, 64, 512, 4096, 8192, 16384]}],
+    "permute": [{"model": "qwen3"}],
+    "fused_reduce": [{"model": "qwen3"}],
+    "apply_bitmask": [{"vocab": 49152, "rows": [1, 4, 64, 512]}],
 }
 
 
@@ -27,8 +34,7 @@ def ship(sweep: wb.Sweep) -> wb.Sweep:
 
 
 def ship_op(name: str) -> None:
-    sweeps = [ship(wb.sweep(wb.ops[name]))]
-    sweeps += [ship(wb.sweep(wb.ops[name]["cuda"], **cases)) for cases in MORE_CASES.get(name, [])]
+    sweeps = [ship(wb.sweep(wb.ops[name], **cases)) for cases in [{}, *MORE_CASES.get(name, [])]]
     save(sweeps, RECORDED / f"sweep_{name}.json")
 
 

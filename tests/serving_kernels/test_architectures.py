@@ -84,9 +84,18 @@ def test_batch_sizes_share_a_few_compiles():
     assert len(set(compiled)) == 10  # permute and masked_argmax have two kernels each
 
 
-@pytest.mark.parametrize("experts", [128, 512])
-def test_teams_spill_no_registers_whatever_block_a_table_asks_for(experts):
+@pytest.mark.parametrize("model", ["top8of128-sigmoid-bias-renorm", "top8of512-sigmoid-bias-renorm", "deepseek-v3"])
+def test_teams_spill_no_registers_whatever_block_a_table_asks_for(model):
     router = wb.ops["topk_route"]["cuda"]
-    model = f"top8of{experts}-sigmoid-bias-renorm"
     (kernel,) = wb.assembly(router, model=model, post="map+mask+count", tokens=2, LANES=8, WARPS=32).kernels
     assert kernel.spill_bytes == 0
+
+
+def test_the_largest_block_of_teams_has_room_for_the_largest_tally():
+    inputs = make_inputs(wb.ops["topk_route"], {"tokens": 2})
+    place = inputs["logits"].device
+    table, load = torch.arange(256, device=place), torch.zeros(2048, dtype=torch.int32, device=place)
+    inputs["post"] = sk.PostProcess(physical_experts=2048, to_physical=table, load=load)
+    with compile_only("sm_80") as compiled:
+        wb.ops["topk_route"]["cuda"].function(**inputs, LANES=8, WARPS=32)
+    assert len(compiled) == 1

@@ -118,6 +118,9 @@ def auto(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) 
 def _worth_trying(tokens: int, model: str, post: str, WARPS: int, BLOCKS: int, TALLY: bool, LANES: int) -> bool:
     if not (TALLY or counts_load(post)):
         return False
+    # Every block adds to every counter. With more blocks, the time swings by a quarter with the counters' address.
+    if counts_load(post) and tokens > 2048 and BLOCKS > 2:
+        return False
     if LANES == 32:
         return WARPS * BLOCKS in (32, 64)  # a multiprocessor holds up to 64 warps
     # Teams need more registers, so fewer warps fit, and they pay only once the GPU is full.

@@ -11,6 +11,7 @@ import serving_kernels as sk
 from serving_kernels.moe.postprocess._types import prepared
 from serving_kernels.moe.route import cuda_impl
 from serving_kernels.moe.route._rule import Rule
+from serving_kernels.runtime._cuda_launchers import multiprocessors
 from tests.support import DEVICE, FLOATS, shifted
 from workbench.ops._models import router_named
 from workbench.ops._moe import post_process
@@ -92,6 +93,20 @@ def test_a_bias_that_is_mostly_not_finite(value, finite):
 def test_post_processing_counts_no_token_twice(tally):
     logits = torch.randn(1401 if DEVICE == "cuda" else 45, 64, device=DEVICE)  # a block takes several turns
     assert_agree(logits, None, Rule(6), "all", WARPS=2, BLOCKS=1, TALLY=tally)
+
+
+@pytest.mark.parametrize(("lanes", "warps", "blocks"), [(32, 1, 32), (32, 16, 2), (8, 2, 2), (8, 8, 1)])
+@pytest.mark.parametrize("each", [8, 9, 17, 35])
+def test_blocks_share_out_every_token_once(each, lanes, warps, blocks):
+    tokens = each * multiprocessors(torch.empty(0, device=DEVICE).device) + 1
+    logits = torch.rand(tokens, 32, device=DEVICE).argsort().float()
+    load = torch.zeros(32, dtype=torch.int32, device=DEVICE)
+    got = cuda_impl.topk_route(
+        logits, None, Rule(2), sk.PostProcess(load=load), LANES=lanes, WARPS=warps, BLOCKS=blocks
+    )
+    expected = logits.topk(2).indices
+    assert torch.equal(got.ids, expected.int())
+    assert torch.equal(load, expected.flatten().bincount(minlength=32).int())
 
 
 @pytest.mark.parametrize(

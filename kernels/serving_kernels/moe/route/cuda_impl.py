@@ -16,6 +16,8 @@ _KERNEL = shipped_kernel("moe/route/route.cu", "route")
 
 _RESIDENT_WARPS = 64
 _TEAM = 8
+# Up to this many tokens for each multiprocessor, the time is one token's, however they are spread.
+_LIGHT_LOAD = 8
 
 
 def untuned(case: dict[str, Any]) -> dict[str, Any]:
@@ -39,8 +41,16 @@ def suits_teams(experts: int, rule: Rule, biased: bool) -> bool:
 def most_warps(experts: int, groups: int, lanes: int) -> int:
     """In a block. Groups that are not whole lanes of a warp take shared memory, and a team's long share registers."""
     if lanes == _TEAM:
-        return 16 if groups == 1 and experts <= 128 else 4
+        return 16 if groups == 1 and experts <= 128 else 8
     return 32 if groups == 1 or _group_lanes(experts, groups, lanes) else 4
+
+
+def _grid(tokens: int, per_block: int, most_each: int, processors: int) -> int:
+    """A large batch gives every multiprocessor as many blocks, since the fullest one sets the time."""
+    blocks = -(-tokens // per_block)
+    if tokens > _LIGHT_LOAD * processors:
+        blocks += -blocks % processors
+    return min(blocks, most_each * processors)
 
 
 def topk_route(
@@ -64,7 +74,8 @@ def topk_route(
     lanes = _TEAM if LANES < 32 and suits_teams(experts, rule, bias is not None) else 32
     per_lane, warps = -(-experts // lanes), min(WARPS, most_warps(experts, rule.groups, lanes))
     # A grid that was tuned for teams is too small for a warp a token.
-    blocks = (_RESIDENT_WARPS if lanes == 32 and LANES < 32 else WARPS * BLOCKS) // warps
+    most_each = (_RESIDENT_WARPS if lanes == 32 and LANES < 32 else WARPS * BLOCKS) // warps
+    blocks = _grid(tokens, 32 * warps // lanes, most_each, multiprocessors(logits.device))
     arguments, defines = post_arguments(post, out, 32 * warps, TALLY)
     defines |= {
         "LANES": lanes,
@@ -82,8 +93,8 @@ def topk_route(
         "RENORMALIZE": rule.renormalize,
     }
     _KERNEL.launch(
-        min(-(-tokens // (32 * warps // lanes)), blocks * multiprocessors(logits.device)), 32 * warps,
-        logits, bias, logits.stride(0), tokens, rule.scale, rule.softcap, *arguments,
+        blocks, 32 * warps,
+        logits, bias, logits.stride(0), *divmod(tokens, blocks), rule.scale, rule.softcap, *arguments,
         defines=defines, dependent=PDL,
     )  # fmt: skip
     return out

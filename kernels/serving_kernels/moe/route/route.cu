@@ -1,4 +1,5 @@
 // topk_route: LANES lanes score, select and post-process one token after another.
+// Each block takes `share` neighbouring tokens, and the first `longer` blocks take one more.
 //
 // Macros, besides those of the headers:
 //   LANES         32 or 8
@@ -14,21 +15,22 @@
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    route(const LOGIT* logits, const BIAS* bias, long long stride, int tokens, float scale, float softcap,
+    route(const LOGIT* logits, const BIAS* bias, long long stride, int share, int longer, float scale, float softcap,
           POST_PARAMETERS) {
   constexpr int TEAMS = THREADS / LANES;
   const int lane = threadIdx.x % LANES, team_in_warp = threadIdx.x % 32 / LANES;
   // Through a shuffle, so that the compiler knows that the warp stays together and need not check at every step.
   const unsigned first_team = __shfl_sync(~0u, threadIdx.x / LANES, 0);
+  const unsigned start = blockIdx.x * share + min(int(blockIdx.x), longer), end = start + share + (blockIdx.x < longer);
   Finisher finisher{POST_ARGUMENTS};
   finisher.begin();
   float biases[PER_LANE] = {};
   if (BIASED) load_biases(bias, lane, biases);
 
 #pragma unroll 1
-  for (unsigned first = blockIdx.x * TEAMS + first_team; first < tokens; first += gridDim.x * TEAMS) {
-    // A team past the last token keeps step with its warp, and writes nothing.
-    const bool has_token = LANES == 32 || first + team_in_warp < tokens;
+  for (unsigned first = start + first_team; first < end; first += TEAMS) {
+    // A team past the block's last token keeps step with its warp, and writes nothing.
+    const bool has_token = LANES == 32 || first + team_in_warp < end;
     const unsigned token = has_token ? first + team_in_warp : first;
     Scorer scorer{softcap};
     const Choice choice = choose(logits + token * stride, bias, biases, scorer, lane);
