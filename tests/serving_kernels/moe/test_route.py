@@ -169,6 +169,7 @@ def test_offsets_past_32_bits(backend, device):
         ({"logits": torch.zeros(2, 10).double()}, TypeError, "logits is torch.float64"),
         ({"logits": torch.zeros(10, 2).T}, ValueError, "logits has stride 2"),
         ({"logits": torch.zeros(1, 1025)}, ValueError, "1025 experts"),
+        ({"logits": torch.empty(2**31, 2, device="meta")}, ValueError, "2147483648 rows but must have at most"),
         ({"logits": torch.zeros(1, 64), "top_k": 33}, ValueError, "top_k is 33 but must be 1 to 32"),
         ({"top_k": 0}, ValueError, "top_k is 0"),
         ({"top_k": 2.0}, TypeError, "top_k is float"),

@@ -11,7 +11,6 @@ import serving_kernels as sk
 from serving_kernels.moe.postprocess._types import prepared
 from serving_kernels.moe.route import cuda_impl
 from serving_kernels.moe.route._rule import Rule
-from serving_kernels.runtime._cuda_launchers import multiprocessors
 from tests.support import DEVICE, FLOATS, shifted
 from workbench.ops._models import router_named
 from workbench.ops._moe import post_process
@@ -97,8 +96,10 @@ def test_post_processing_counts_no_token_twice(tally):
 
 @pytest.mark.parametrize(("lanes", "warps", "blocks"), [(32, 1, 32), (32, 16, 2), (8, 2, 2), (8, 8, 1)])
 @pytest.mark.parametrize("each", [8, 9, 17, 35])
-def test_blocks_share_out_every_token_once(each, lanes, warps, blocks):
-    tokens = each * multiprocessors(torch.empty(0, device=DEVICE).device) + 1
+def test_blocks_share_out_every_token_once(monkeypatch, each, lanes, warps, blocks):
+    processors = torch.cuda.get_device_properties().multi_processor_count if DEVICE == "cuda" else 5
+    monkeypatch.setattr(cuda_impl, "multiprocessors", lambda device: processors)
+    tokens = each * processors + 1
     logits = torch.rand(tokens, 32, device=DEVICE).argsort().float()
     load = torch.zeros(32, dtype=torch.int32, device=DEVICE)
     got = cuda_impl.topk_route(
@@ -107,6 +108,11 @@ def test_blocks_share_out_every_token_once(each, lanes, warps, blocks):
     expected = logits.topk(2).indices
     assert torch.equal(got.ids, expected.int())
     assert torch.equal(load, expected.flatten().bincount(minlength=32).int())
+
+
+@pytest.mark.parametrize(("tokens", "blocks"), [(1, 1), (777, 49), (1057, 132), (3000, 264), (16384, 528)])
+def test_a_large_batch_gives_every_multiprocessor_as_many_blocks(tokens, blocks):
+    assert cuda_impl._grid(tokens, per_block=16, most_each=4, processors=132) == blocks
 
 
 @pytest.mark.parametrize(

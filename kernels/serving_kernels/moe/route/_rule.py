@@ -7,6 +7,7 @@ from ..align._types import MOST_EXPERTS
 from ..postprocess import MOST_SLOTS
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+_MOST_TOKENS = 2**31 - 1
 
 
 class Rule(NamedTuple):
@@ -31,7 +32,9 @@ def most_picks(experts: int, groups: int, top_groups: int) -> tuple[int, str]:
 
 def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
     check.tensor("logits", logits, check.FLOATS, (2,))
-    experts = logits.shape[1]
+    tokens, experts = logits.shape
+    if isinstance(tokens, int) and tokens > _MOST_TOKENS:  # a traced size is checked when the call runs
+        raise ValueError(f"logits has {tokens} rows but must have at most {_MOST_TOKENS}")
     if not 1 <= experts <= MOST_EXPERTS:
         raise ValueError(f"logits has {experts} experts but must have 1 to {MOST_EXPERTS}")
     if bias is not None:
