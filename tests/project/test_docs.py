@@ -23,9 +23,10 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("example", [pytest.param(b, id=page.name) for page in PAGES for b in blocks(page, "python")])
 def test_the_examples_run(example):
-    for model in re.findall(r'"([\w.-]+/[\w.-]+)"', example) if "from_pretrained" in example else []:
-        if is_offline_mode() and not try_to_load_from_cache(model, "config.json"):
-            pytest.skip(f"needs {model}, and downloads are switched off")
+    if is_offline_mode() and "from_pretrained" in example:
+        for model in re.findall(r'"([\w.-]+/[\w.-]+)"', example):
+            if not try_to_load_from_cache(model, "config.json"):
+                pytest.skip(f"needs {model}, and downloads are switched off")
     run_cell(example)
 
 
