@@ -1,18 +1,9 @@
-// A team of eight lanes chooses one token's experts, so each instruction of a warp serves four tokens. A large batch
-// is bound by instructions, and this way takes fewer, though in a longer chain.
+// A team chooses one token's experts, by keys that may tie.
 //
 // The team merges its lanes' sorted lists to find the k-th largest key. The experts that reach it are the winners,
 // and only then do ids come in: each winner goes to one lane, which counts the others that beat it.
-//
-// `suits_teams` in cuda_impl.py says which rules it takes.
 #pragma once
-#include "moe/route/choice.cuh"
-#include "moe/route/networks.cuh"
-#include "runtime/pack.cuh"
-
-constexpr int LISTED = TOP_K > 4 ? 8 : TOP_K > 2 ? 4 : 2;
-// A lane holds runs of this many neighbouring experts: one load's worth, or else one group.
-constexpr int RUN = DROPS_GROUPS ? PER_LANE : WIDTH;
+#include "moe/route/team.cuh"
 
 // A bit for each of a lane's experts.
 #if EXPERTS > 32 * LANES
@@ -25,74 +16,8 @@ __device__ inline int count_of(Members members) { return __popc(members); }
 __device__ inline int first_of(Members members) { return __ffs(members) - 1; }
 #endif
 
-__device__ inline int expert_at(int lane, unsigned i) { return (i / RUN * LANES + lane) * RUN + i % RUN; }
-
-// Room for a thread's share of a row. The spare 16 bytes keep a team's reads in different banks.
-__device__ inline void* shelf_of(int thread) {
-  __shared__ uint4 shelves[THREADS][PER_LANE / 4 + 1];
-  return shelves[thread];
-}
-
-// Lanes that each read their own group would touch a cache line apiece. So they read side by side, and trade.
-template <class T, int COUNT> __device__ void load_group(const T* row, int lane, Pack<T, COUNT>* packs) {
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i += COUNT) packs[i / COUNT].load(row + i * LANES + lane * COUNT);
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i += COUNT) {
-    const unsigned expert = i * LANES + lane * COUNT;
-    packs[i / COUNT].store(static_cast<T*>(shelf_of(threadIdx.x - lane + expert / PER_LANE)) + expert % PER_LANE);
-  }
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i += COUNT) packs[i / COUNT].load(static_cast<T*>(shelf_of(threadIdx.x)) + i);
-}
-
-template <int MOST, class T> __device__ void load_share(const T* row, int lane, float (&values)[PER_LANE]) {
-  constexpr int COUNT = MOST < RUN ? MOST : RUN;
-  Pack<T, COUNT> packs[PER_LANE / COUNT];
-  if constexpr (DROPS_GROUPS) load_group(row, lane, packs);
-  else
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i += COUNT) packs[i / COUNT].load(row + expert_at(lane, 0) + expert_at(0, i));
-#pragma unroll
-  for (int i = 0; i < PER_LANE; ++i) values[i] = float(packs[i / COUNT].values[i % COUNT]);
-}
-
-__device__ inline void load_biases(const BIAS* bias, int lane, float (&biases)[PER_LANE]) {
-  load_share<BIAS_WIDTH>(bias, lane, biases);
-}
-
 __device__ inline float key_of(float logit, float bias, const Scorer& scorer) {
   return RANK_LOGITS ? logit : nan_to_lowest(scorer(logit) + bias);
-}
-
-// The LISTED largest of COUNT keys from FIRST on, descending.
-template <int FIRST, int COUNT> __device__ void list_largest(const float (&keys)[PER_LANE], float (&best)[LISTED]) {
-  if constexpr (COUNT <= LISTED) {
-    float sorted[COUNT];
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) sorted[i] = keys[FIRST + i];
-    sort_descending(sorted);
-#pragma unroll
-    for (int i = 0; i < LISTED; ++i) best[i] = i < COUNT ? sorted[i % COUNT] : from_key(LOWEST);
-  } else {
-    constexpr int HALF = (COUNT + LISTED) / (2 * LISTED) * LISTED;
-    float other[LISTED];
-    list_largest<FIRST, HALF>(keys, best);
-    list_largest<FIRST + HALF, COUNT - HALF>(keys, other);
-    keep_largest(best, other);
-  }
-}
-
-__device__ inline void merge_over_team(float (&best)[LISTED]) {
-#pragma unroll
-  for (int distance = 1; distance < LANES; distance *= 2) {
-    float other[LISTED];
-#pragma unroll
-    for (int i = 0; i < LISTED; ++i) other[i] = __shfl_xor_sync(~0u, best[i], distance);
-    keep_largest(best, other);
-  }
 }
 
 // The lanes of the team whose key is larger, or equal with a lower id.
@@ -170,7 +95,7 @@ __device__ Choice choose(const LOGIT* row, const BIAS* bias, const float (&biase
   load_share<WIDTH>(row, lane, keys);
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) keys[i] = key_of(nan_to_lowest(keys[i]), biases[i], scorer);
-  list_largest<0, PER_LANE>(keys, best);
+  list_largest<0, PER_LANE>(keys, best, from_key(LOWEST));
 
   const float group_key = BIASED ? nan_to_lowest(best[0] + best[1]) : best[0];
   const bool dropped = DROPS_GROUPS && rank_in_team(to_key(group_key), lane) >= TOP_GROUPS;

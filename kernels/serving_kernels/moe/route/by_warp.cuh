@@ -5,9 +5,6 @@
 #include "moe/route/select.cuh"
 #include "runtime/pack.cuh"
 
-// A 16-bit logit leaves the low bits of its key unused, and there the id can ride along.
-constexpr int ID_BITS = RANK_LOGITS && sizeof(LOGIT) == 2 ? 1023 : 0;
-
 // A lane's share of a row. Past the last expert it is -inf, which loses every tie by its id.
 template <int COUNT, class T> __device__ void load_share(const T* row, int lane, float (&values)[PER_LANE]) {
   Pack<T, COUNT> packs[PER_LANE / COUNT];
@@ -36,7 +33,7 @@ __device__ Choice choose(const LOGIT* row, const BIAS*, const float (&biases)[PE
   for (int i = 0; i < PER_LANE; ++i) {
     if (RANK_LOGITS) keys[i] = to_key(logits[i]);
     else keys[i] = i < real ? to_key(nan_to_lowest(scorer(logits[i]) + biases[i])) : LOWEST;
-    if (ID_BITS) keys[i] = (keys[i] | ID_BITS) ^ (lane * PER_LANE + i);
+    if (TAGGED) keys[i] = tagged(keys[i], lane * PER_LANE + i);
   }
   if constexpr (DROPS_GROUPS && !GROUP_LANES) drop_losing_groups(keys, lane);
 #pragma unroll
@@ -48,10 +45,9 @@ __device__ Choice choose(const LOGIT* row, const BIAS*, const float (&biases)[PE
     for (int i = 0; i < PER_LANE; ++i) keys[i] = sorted[i] = LOWEST;
 #endif
 
-  if (SCORING == SOFTMAX && RANK_LOGITS && RENORMALIZE)
-    scorer.peak = scorer.capped(__int_as_float(flip_negatives(warp_max(sorted[0])) & ~ID_BITS));
-  const Pick pick = pick_largest<TOP_K, ID_BITS != 0>(sorted, lane);
-  const int id = ID_BITS ? ~pick.key & ID_BITS : expert_of<TOP_K>(pick, keys, lane);
+  if (SCORING == SOFTMAX && RANK_LOGITS && RENORMALIZE) scorer.peak = scorer.capped(logit_in(warp_max(sorted[0])));
+  const Pick pick = pick_largest<TOP_K, TAGGED>(sorted, lane);
+  const int id = TAGGED ? id_in(pick.key) : expert_of<TOP_K>(pick, keys, lane);
   // Scoring the k winners again is cheaper than carrying every score through the selection.
-  return {id, RANK_LOGITS ? __int_as_float(flip_negatives(pick.key) & ~ID_BITS) : nan_to_lowest(float(row[id]))};
+  return {id, RANK_LOGITS ? logit_in(pick.key) : nan_to_lowest(float(row[id]))};
 }

@@ -1,10 +1,19 @@
-// What the two ways of choosing experts share. Each defines `load_biases` and `choose`.
+// What the ways of choosing experts share. Each defines `load_biases` and `choose`.
 #pragma once
 #include "moe/route/score.cuh"
 
 constexpr int PER_LANE = (EXPERTS + LANES - 1) / LANES;
 constexpr bool RANK_LOGITS = !BIASED && GROUPS == 1;
 constexpr bool DROPS_GROUPS = TOP_GROUPS < GROUPS;
+
+// A 16-bit logit leaves the low bits of its key unused, and there the id can ride along. The lower id wins a tie.
+constexpr int ID_BITS = TAGGED ? 1023 : 0;
+
+__device__ inline int tagged(int key, int id) { return (key | ID_BITS) ^ id; }
+
+__device__ inline int id_in(int key) { return ~key & ID_BITS; }
+
+__device__ inline float logit_in(int key) { return __int_as_float(flip_negatives(key) & ~ID_BITS); }
 
 // `choose` gives a token's lane j the expert in column j.
 struct Choice {

@@ -32,7 +32,7 @@ def _group_lanes(experts: int, groups: int, lanes: int) -> int:
 
 
 def suits_teams(experts: int, rule: Rule, biased: bool) -> bool:
-    """Whether by_team.cuh takes this router."""
+    """Whether team.cuh takes this router."""
     needs_total = rule.scoring == "softmax" and (biased or rule.groups > 1 or not rule.renormalize)
     most_experts = {1: 512, _TEAM: 256}.get(rule.groups, 0)
     return rule.top_k <= _TEAM and experts % 32 == 0 and experts <= most_experts and not needs_total
@@ -89,6 +89,7 @@ def topk_route(
         "GROUP_LANES": _group_lanes(experts, rule.groups, lanes),
         "SCORING": rule.scoring.upper(),
         "BIASED": bias is not None,
+        "TAGGED": logits.itemsize == 2 and bias is None and rule.groups == 1,
         "CAPPED": rule.softcap > 0,
         "RENORMALIZE": rule.renormalize,
     }

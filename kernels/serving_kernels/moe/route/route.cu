@@ -6,10 +6,13 @@
 //   LOGIT, BIAS   the inputs' types
 //   WIDTH         logits a load; it divides both EXPERTS and a lane's share of them
 //   BIAS_WIDTH    the same for the bias
+//   TAGGED        1 if 16-bit logits are ranked as they are, with no bias or groups
 //   RENORMALIZE   1 to divide the weights by their sum
 #include "moe/postprocess/finish.cuh"
 #if LANES == 32
 #include "moe/route/by_warp.cuh"
+#elif TAGGED
+#include "moe/route/by_tagged_team.cuh"
 #else
 #include "moe/route/by_team.cuh"
 #endif
