@@ -172,7 +172,7 @@ def audit(op: Op, table: PathLike | None = None, *, timer: CustomTimer | None = 
     """Recheck the op's tuned tables for this GPU, the user's and the shipped one, or only `table`.
 
     An entry is wrong if its config fails `check`, stale if the kernel has changed since the sweep, and
-    beaten if a sweep now finds a config over 5% faster. `timer` is as in `sweep`.
+    beaten if two sweeps in a row find a config over 5% faster. `timer` is as in `sweep`.
     """
     if not isinstance(op, Op):
         raise TypeError(f"op is {op!r} but must be an op from @wb.op")

@@ -119,12 +119,21 @@ def _beaten(op: Op, subjects: list[_Subject], timer: CustomTimer | None, progres
     impls = list(dict.fromkeys(subject.impl for subject in subjects))
     incumbents = {(s.impl.name, label(s.case)): dict(s.entry.config) for s in subjects}
     plan = make_plan(impls, cache=op.cache, timer=timer, incumbents=incumbents)
-    cases = distinct(subject.case for subject in subjects)
-    try:
-        result = sweep(plan, cases, default_store(op.name), fresh=False, budget=None, on_ray=False, progress=progress)
-    except SweepFailed as failure:
-        result = failure.sweep
-    return [finding for subject in subjects if (finding := _compare(subject, subjects, result))]
+
+    def swept(those: list[_Subject], fresh: bool) -> list[Finding]:
+        cases, store = distinct(subject.case for subject in those), default_store(op.name)
+        try:
+            result = sweep(plan, cases, store, fresh=fresh, budget=None, on_ray=False, progress=progress)
+        except SweepFailed as failure:
+            result = failure.sweep
+        return [finding for subject in those if (finding := _compare(subject, subjects, result))]
+
+    # Among hundreds of entries a few lose by chance, so each loser gets a second sweep.
+    findings = swept(subjects, fresh=False)
+    doubted = {finding.entry for finding in findings if finding.kind == "beaten"}
+    losers = [subject for subject in subjects if subject.entry.origin in doubted]
+    certain = [finding for finding in findings if finding.entry not in doubted]
+    return certain + (swept(losers, fresh=True) if losers else [])
 
 
 def _compare(subject: _Subject, subjects: list[_Subject], result: Sweep) -> Finding | None:

@@ -79,6 +79,19 @@ def test_audit_passes_a_fresh_table_and_finds_a_beaten_entry(store, tables, cach
     assert "moody(mode=default) takes 8.00 us" in repr(audit)
 
 
+def test_an_entry_that_loses_only_once_is_not_beaten(store, tables, cache, tmp_path):
+    impl, _, _ = exported(store)
+    lucky = tmp_path / "lucky"
+
+    def timer(run, config):
+        return looked_up(TIMES | {"default": {1: 9.8, 2: 20, 64: 8}} if lucky.exists() else TIMES)(run, config)
+
+    lucky.touch()
+    assert kinds(wb.audit(impl.op, timer=timer)) == [("beaten", "[2]")]
+    lucky.unlink()  # the store still holds the lucky times, which the next audit starts from
+    assert wb.audit(impl.op, timer=timer).ok
+
+
 def test_audit_finds_wrong_and_stale_entries(store, tables, cache):
     impl, _, path = exported(store)
     table = json.loads(path.read_text())
