@@ -41,7 +41,9 @@ struct Finisher {
   // Every thread of the block calls `begin` and `end`. This is also where the kernel waits for its inputs.
   __device__ void begin() {
     if (TALLY) {
-      for (int expert = threadIdx.x; expert < COUNTED_EXPERTS; expert += THREADS) tally()[expert] = 0;
+#pragma unroll
+      for (int first = 0; first < COUNTED_EXPERTS; first += THREADS)
+        if (first + threadIdx.x < COUNTED_EXPERTS) tally()[first + threadIdx.x] = 0;
       __syncthreads();
     }
     await_previous_kernel();
