@@ -14,17 +14,20 @@ from workbench._saving import save
 MORE_CASES: dict[str, list[dict[str, Any]]] = {
     "topk_route": [
         {"post": "none", "dtype": torch.bfloat16},
+        {"post": "none", "dtype": torch.bfloat16, "model": "gpt-oss-120b", "tokens": [1, 64, 512, 4096, 16384]},
         {"post": "none", "model": ["deepseek-v3", "kimi-k2", "qwen3"], "tokens": [8192]},
+        {"post": "none", "model": "deepseek-v3", "tokens": [65536]},
         {"post": "none", "model": ["glm-5", "gpt-oss-120b", "mixtral"], "tokens": [1, 64, 512, 1024, 4096, 16384]},
         {"post": "none", "model": ["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"], "tokens": [1024]},
         # These replace the skewed cases' entries: even routing reaches more counters from each block.
         {"post": "map+mask+count", "values": "normal", "tokens": [512, 4096, 16384]},
     ],
-    "topk_postprocess": [{"tokens": [1024]}],
+    "topk_postprocess": [{"tokens": [128, 1024]}],
     "align_blocks": [{"tokens": [2048]}, {"top_k": 4, "tokens": [1, 64, 512, 4096, 8192, 16384]}],
-    "permute": [{"model": "qwen3"}],
+    "permute": [{"model": "qwen3"}, {"hidden": 4096, "experts": 128, "top_k": 4}],
+    "sum_reduce": [{"tokens": [128]}],
     "fused_reduce": [{"model": "qwen3"}],
-    "apply_bitmask": [{"vocab": 49152, "rows": [1, 4, 64, 512]}],
+    "apply_bitmask": [{"vocab": 49152, "rows": [1, 4, 64, 512]}, {"rows": [4]}],
 }
 
 

@@ -64,7 +64,7 @@ topk_postprocess.impl(
 topk_postprocess.impl(
     cuda_impl.topk_postprocess,
     name="cuda",
-    THREADS=[128, 256, 512, 1024],
+    THREADS=[64, 128, 256, 512, 1024],
     BLOCKS=[1, 8],
     TALLY=[True, False],
     where=lambda TALLY, post: TALLY or counts_load(post),

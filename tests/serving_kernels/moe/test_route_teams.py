@@ -80,6 +80,15 @@ def test_presets(model, dtype):
     assert_agree(awkward_logits(experts).to(dtype), bias, rule)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_id_in_a_key_never_outweighs_a_logits_last_bit(dtype):
+    """Every 16-bit value, in rows of neighbours, the larger sometimes with the lower id and sometimes the higher."""
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 512)
+    logits = values.gather(1, torch.rand(values.shape).argsort()).to(DEVICE)
+    got = cuda_impl.topk_route(logits, None, Rule(8), sk.PostProcess(), LANES=8)
+    torch.testing.assert_close(got, sk.topk_route(logits, top_k=8, backend="reference"))
+
+
 @pytest.mark.parametrize("value", [-INF, NAN, INF])
 @pytest.mark.parametrize("finite", [0, 3, 40])
 def test_a_bias_that_is_mostly_not_finite(value, finite):
@@ -97,7 +106,7 @@ def test_post_processing_counts_no_token_twice(tally):
 @pytest.mark.parametrize(("lanes", "warps", "blocks"), [(32, 1, 32), (32, 16, 2), (8, 2, 2), (8, 8, 1)])
 @pytest.mark.parametrize("each", [8, 9, 17, 35])
 def test_blocks_share_out_every_token_once(monkeypatch, each, lanes, warps, blocks):
-    processors = torch.cuda.get_device_properties().multi_processor_count if DEVICE == "cuda" else 5
+    processors = cuda_impl.multiprocessors(torch.device("cuda", 0)) if DEVICE == "cuda" else 5
     monkeypatch.setattr(cuda_impl, "multiprocessors", lambda device: processors)
     tokens = each * processors + 1
     logits = torch.rand(tokens, 32, device=DEVICE).argsort().float()
