@@ -80,6 +80,11 @@ def test_presets(model, dtype):
     assert_agree(awkward_logits(experts).to(dtype), bias, rule)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_softmax_with_a_soft_cap(dtype):
+    assert_agree(awkward_logits(32).to(dtype), None, Rule(3, softcap=5.0))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_id_in_a_key_never_outweighs_a_logits_last_bit(dtype):
     """Every 16-bit value, in rows of neighbours, the larger sometimes with the lower id and sometimes the higher."""
@@ -101,6 +106,13 @@ def test_a_bias_that_is_mostly_not_finite(value, finite):
 def test_post_processing_counts_no_token_twice(tally):
     logits = torch.randn(1401 if DEVICE == "cuda" else 45, 64, device=DEVICE)  # a block takes several turns
     assert_agree(logits, None, Rule(6), "all", WARPS=2, BLOCKS=1, TALLY=tally)
+
+
+@pytest.mark.parametrize("experts", [33, 300])
+def test_each_block_clears_a_tally_that_outnumbers_its_threads(experts):
+    logits, load = torch.randn(40, experts, device=DEVICE), torch.zeros(experts, dtype=torch.int32, device=DEVICE)
+    got = cuda_impl.topk_route(logits, None, Rule(32), sk.PostProcess(load=load), WARPS=1)
+    assert torch.equal(load, got.ids.flatten().bincount(minlength=experts).int())
 
 
 @pytest.mark.parametrize(("lanes", "warps", "blocks"), [(32, 1, 32), (32, 16, 2), (8, 2, 2), (8, 8, 1)])

@@ -92,6 +92,12 @@ def test_an_entry_that_loses_only_once_is_not_beaten(store, tables, cache, tmp_p
     assert wb.audit(impl.op, timer=timer).ok
 
 
+def test_an_entry_that_fails_only_while_timed_is_wrong(store, tables, cache):
+    impl, _, _ = exported(store)
+    without_large = {mode: us for mode, us in TIMES.items() if mode != "large"}
+    assert kinds(wb.audit(impl.op, timer=looked_up(without_large))) == [("wrong", "[2]")]
+
+
 def test_audit_finds_wrong_and_stale_entries(store, tables, cache):
     impl, _, path = exported(store)
     table = json.loads(path.read_text())

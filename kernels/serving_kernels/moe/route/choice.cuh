@@ -1,4 +1,4 @@
-// What the ways of choosing experts share. Each defines `load_biases` and `choose`.
+// What the ways of choosing experts share. Each provides `load_biases` and `choose`.
 #pragma once
 #include "moe/route/score.cuh"
 
@@ -8,6 +8,7 @@ constexpr bool DROPS_GROUPS = TOP_GROUPS < GROUPS;
 
 // A 16-bit logit leaves the low bits of its key unused, and there the id can ride along. The lower id wins a tie.
 constexpr int ID_BITS = TAGGED ? 1023 : 0;
+static_assert(!TAGGED || (RANK_LOGITS && sizeof(LOGIT) == 2));
 
 __device__ inline int tagged(int key, int id) { return (key | ID_BITS) ^ id; }
 
