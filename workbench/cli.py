@@ -205,6 +205,6 @@ def main() -> None:
     except (wb.Mismatch, wb.SweepFailed) as fault:
         print(fault, file=sys.stderr)
         sys.exit(1)
-    except (ValueError, TypeError, OSError, ImportError, NoGpuError) as error:
+    except (ValueError, TypeError, OSError, ImportError, NoGpuError, torch.OutOfMemoryError) as error:
         print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         sys.exit(2)

@@ -110,6 +110,8 @@ def _wrong(op: Op, subjects: list[_Subject], progress: Progress) -> list[Finding
         cases = distinct([*(subject.case for subject in group), *op.checks])
         try:
             check([group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress)
+        except torch.OutOfMemoryError:  # says nothing about the entry
+            raise
         except Exception as error:
             findings += [Finding("wrong", subject.entry.origin, str(error)) for subject in group]
     return findings
@@ -142,6 +144,8 @@ def _compare(subject: _Subject, subjects: list[_Subject], result: Sweep) -> Find
     if own is None:
         return None  # too large for the interpreter
     if own.us is None:
+        if "OutOfMemoryError" in own.reason:
+            raise torch.OutOfMemoryError(f"cannot audit {subject.entry.origin}: {own.reason}")
         return Finding("wrong", subject.entry.origin, f"{own.cause}: {own.reason}")
     # The entry that `auto` takes must also hold against the other back ends.
     is_auto = subject.entry.us == min(other.entry.us for other in subjects if other.case == subject.case)

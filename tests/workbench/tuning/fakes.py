@@ -27,6 +27,8 @@ def doubling(modes, sizes=(1,), checks=()):
             time.sleep(600)
         if mode == "raises":
             raise ZeroDivisionError("no luck")
+        if mode == "needs room":
+            raise torch.OutOfMemoryError("the card is full")
         if mode == "writes nothing" or (mode == "fails at 7" and len(x) == 7):
             return
         if mode == "ignores strides":

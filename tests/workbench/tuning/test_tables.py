@@ -2,6 +2,7 @@ import itertools
 import json
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -96,6 +97,19 @@ def test_an_entry_that_fails_only_while_timed_is_wrong(store, tables, cache):
     impl, _, _ = exported(store)
     without_large = {mode: us for mode, us in TIMES.items() if mode != "large"}
     assert kinds(wb.audit(impl.op, timer=looked_up(without_large))) == [("wrong", "[2]")]
+
+
+def test_a_full_card_ends_an_audit_and_blames_no_entry(store, tables, cache):
+    def timer(run, config):
+        raise torch.OutOfMemoryError("the card is full")
+
+    impl, _, path = exported(store)
+    with pytest.raises(torch.OutOfMemoryError, match=r"cannot audit .*the card is full"):
+        wb.audit(impl.op, timer=timer)
+
+    path.write_text(path.read_text().replace('"large"', '"needs room"'))
+    with pytest.raises(torch.OutOfMemoryError, match="the card is full"):
+        wb.audit(impl.op)
 
 
 def test_audit_finds_wrong_and_stale_entries(store, tables, cache):
