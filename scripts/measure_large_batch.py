@@ -1,7 +1,8 @@
-"""Time and memory of `auto` at ten times each op's largest benchmarked batch. Needs an 80 GB GPU."""
+"""Check `auto` at ten times each op's largest benchmarked batch, and take its time and memory. Needs an 80 GB GPU."""
 
 import functools
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,16 +10,32 @@ import torch
 import workbench as wb
 from scripts._measuring import batch_parameter, report, require_gpu
 from workbench._inputs import make_inputs
-from workbench._tensors import tensors_in
+from workbench._tensors import map_tensors, tensors_in
+from workbench.checking._expectation import Expectation
 from workbench.timing._rig import Rig, interleaved
 from workbench.views._page import microseconds
 
 ROUNDS = 7
+COLUMNS = 448
 UPDATED = {"apply_bitmask": ["logits"]}
 
 
 def megabytes(count: int) -> str:
     return f"{count / 1e6:,.2f}"
+
+
+def columns_of(value: Any, hidden: int | None, start: int) -> Any:
+    return map_tensors(lambda _, t: t[..., start : start + COLUMNS] if t.shape[-1:] == (hidden,) else t, value)
+
+
+def require_right(op: wb.Op, case: dict[str, Any], call: Callable[..., Any]) -> None:
+    """Raises `Mismatch`. Hidden columns are independent, so they go a few at a time: in float64 not all would fit."""
+    inputs, hidden = make_inputs(op, case), case.get("hidden")
+    given = inputs | {name: inputs[name].clone() for name in UPDATED.get(op.name, [])}
+    results = call(**inputs)
+    for start in range(0, hidden or 1, COLUMNS):
+        expected = Expectation(op, columns_of(given, hidden, start))
+        expected.verify(expected.outputs(*columns_of((inputs, results), hidden, start)))
 
 
 def measure(op: wb.Op, case: dict[str, Any]) -> tuple[float, dict[str, str]]:
@@ -40,8 +57,11 @@ def measure(op: wb.Op, case: dict[str, Any]) -> tuple[float, dict[str, str]]:
 def row_of(op: wb.Op) -> dict[str, Any]:
     size = batch_parameter(op)
     usual = max(op.cases, key=lambda case: case[size])
-    us, memory = measure(op, usual | {size: 10 * usual[size]})
-    return {"Op": f"`{op.name}`", "Batch": f"{10 * usual[size]:,}", "us": microseconds(us), **memory}
+    case = usual | {size: 10 * usual[size]}
+    require_right(op, case, op["auto"].function)
+    torch.cuda.empty_cache()
+    us, memory = measure(op, case)
+    return {"Op": f"`{op.name}`", "Batch": f"{case[size]:,}", "us": microseconds(us), **memory}
 
 
 if __name__ == "__main__":
