@@ -11,6 +11,7 @@ import pandas as pd
 
 import workbench as wb
 from scripts._markdown import filled, table
+from scripts._outdated import outdated_cases
 from scripts._paths import PERFORMANCE, RECORDED, ROOT
 from workbench.views._page import microseconds, split_parameters
 
@@ -26,6 +27,8 @@ HEADLINES = [
     ("`apply_bitmask`", "apply_bitmask", "us > 0"),
     ("`masked_argmax`", "masked_argmax", "us > 0"),
 ]
+MARK = " †"
+OUTDATED = "timed with a kernel or config that has changed since."
 
 
 @functools.cache
@@ -52,34 +55,40 @@ def extent(values: Iterable[float], digits: int = 0) -> str:
 
 
 def headline(benches: dict[str, wb.Bench]) -> str:
+    frames = headline_cases(benches)
+    outdated = {title: len(outdated_cases(benches[op]) & set(frames[title].case)) for title, op, _ in HEADLINES}
     rows = [
         {
-            "Op": title,
+            "Op": title + (MARK if outdated[title] else ""),
             "Cases": len(frame),
             "Geometric mean": f"**{statistics.geometric_mean(frame.ratio):.2f}x**",
             "Worst": f"{frame.ratio.min():.2f}x",
             "Best": f"{frame.ratio.max():.2f}x",
         }
-        for title, frame in headline_cases(benches).items()
+        for title, frame in frames.items()
     ]
-    return f"{table(rows)}\n\nMeasured on {machine_of(benches.values())}."
+    count = sum(outdated.values())
+    note = f"{MARK} {count} {'case was' if count == 1 else 'cases were'} {OUTDATED}" if count else ""
+    return f"{table(rows)}\n\nMeasured on {machine_of(benches.values())}.{note}"
 
 
 def cells(bench: wb.Bench, remark: str = "") -> str:
     varying, fixed = split_parameters(timing.case for timing in bench.timings)
     other = "warm" if bench.cache == "cold" else "cold"
-    rows = []
-    for _, case in bench.frame.groupby("case", sort=False):
+    rows, outdated = [], outdated_cases(bench)
+    for title, case in bench.frame.groupby("case", sort=False):
         by_name = case.set_index("impl")
         auto, times = by_name.loc["auto"], by_name.us.map(microseconds)
+        ratio = f"**{auto.ratio:.2f}x**{MARK if title in outdated else ''}"
         rows.append(
             {name: auto[name] for name in varying}
             | {entrant.name: times.get(entrant.name, "") for entrant in bench.entrants}
-            | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": f"**{auto.ratio:.2f}x**"}
+            | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": ratio}
             | {f"{other} ratio": f"{case[case.peer][f'{other}_us'].min() / auto[f'{other}_us']:.2f}x"}
         )
     hosts = bench.frame.groupby("impl", sort=False).host_us.median()
     notes = [
+        *([f"{MARK.strip()} At least one of our columns was {OUTDATED}"] if outdated else []),
         f"Median host time of an eager call: {', '.join(f'{name} {us:.0f} us' for name, us in hosts.items())}.",
         *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
         *dict.fromkeys(
