@@ -5,7 +5,6 @@ from typing import Any
 import workbench as wb
 from scripts._paths import RECORDED
 from scripts.record_results import OTHER_DATA
-from serving_kernels.runtime import tuned_choice
 from workbench._cases import label
 from workbench.timing._bench import timed_source
 
@@ -29,7 +28,6 @@ def outdated_cases(bench: wb.Bench) -> set[str]:
             continue
         if form(timing.case) not in table_cases:
             raise ValueError(f"{op.name} has no recorded sweep at {label(timing.case)}: run `make tables` first")
-        choice = tuned_choice(op.name, bench.machine.arch, table_cases[form(timing.case)], backend=timing.impl)
-        if timing.config != op[timing.impl].defaults | dict(choice.config if choice else {}):
+        if timing.config != op[timing.impl]._tuned_at(table_cases[form(timing.case)], bench.machine.arch):
             outdated.add(label(timing.case))
     return outdated

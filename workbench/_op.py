@@ -75,7 +75,10 @@ class Impl:
         """The defaults, under the tuned table's choice for that architecture."""
         if not (self.space and self.op.table_case):
             return self.defaults
-        choice = runtime.tuned_choice(self.op.name, arch, self.op.table_case(**inputs), backend=self.name)
+        return self._tuned_at(self.op.table_case(**inputs), arch)
+
+    def _tuned_at(self, table_case: Mapping[str, Any], arch: str) -> Config:
+        choice = runtime.tuned_choice(self.op.name, arch, table_case, backend=self.name)
         return self.defaults | dict(choice.config if choice else {})
 
     def _require_takes(self, config: Config) -> None:
