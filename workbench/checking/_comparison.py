@@ -8,6 +8,9 @@ from ._mismatch import Mismatch, at_elements
 # What fp32 arithmetic may lose, in a long sum or an approximate exp, as a share of a typical element.
 _FP32_ERROR = 1e-5
 _FP64_ERROR = 1e-12
+_SHORTEST_TELLING_ROW = 16
+# A comparison makes several float64 copies of what it looks at.
+_MOST_ELEMENTS_AT_ONCE = 2**25
 
 
 def assert_close(
@@ -39,6 +42,14 @@ def wrong_elements(
         return wrong_elements(torch.view_as_real(got), torch.view_as_real(expected), rtol, atol).any(-1)
     if not got.is_floating_point():
         return got != expected
+    if got.numel() <= _MOST_ELEMENTS_AT_ONCE or got.shape[-1] < _SHORTEST_TELLING_ROW:
+        return _wrong_floats(got, expected, rtol, atol)
+    width = got.shape[-1]
+    blocks = (t.reshape(-1, width).split(max(1, _MOST_ELEMENTS_AT_ONCE // width)) for t in (got, expected))
+    return torch.cat([_wrong_floats(a, b, rtol, atol) for a, b in zip(*blocks, strict=True)]).view(got.shape)
+
+
+def _wrong_floats(got: torch.Tensor, expected: torch.Tensor, rtol: float | None, atol: float | None) -> torch.Tensor:
     wide, exact, limits = got.double(), expected.double(), torch.finfo(got.dtype)
     arithmetic = _FP64_ERROR if got.dtype == torch.float64 else _FP32_ERROR
     size = exact.nan_to_num(0, 0, 0).abs()
@@ -54,7 +65,7 @@ def _typical(size: torch.Tensor) -> torch.Tensor:
     A geometric mean, so that an outlier does not excuse its neighbours; and without the largest value,
     which may be a mask's -1e9 many times over. A short row says too little, and then all rows count.
     """
-    rows = size if size.dim() and size.shape[-1] >= 16 else size.reshape(1, -1)
+    rows = size if size.dim() and size.shape[-1] >= _SHORTEST_TELLING_ROW else size.reshape(1, -1)
     if not rows.numel():
         return size
     ordinary = (rows > 0) & (rows < 0.99 * rows.amax(-1, keepdim=True))

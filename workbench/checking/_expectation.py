@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._inputs import poison_for
+from .._memory import is_out_of_memory
 from .._op import Inputs, Op
 from .._tensors import bits, map_distinct, tensors_in
 from ._comparison import raise_if_wrong, same_elements, wrong_elements
@@ -99,7 +100,9 @@ class Expectation:
             tensor.fill_(poison_for(tensor.dtype, second))
             try:
                 outputs = self._reference(scratch)
-            except (RuntimeError, IndexError):
+            except (RuntimeError, IndexError) as error:
+                if is_out_of_memory(error):  # or the check would go on without poison
+                    raise
                 return False
             if not all(same_elements(outputs[k], expected).all() for k, expected in self.native.items()):
                 return False

@@ -12,6 +12,7 @@ from serving_kernels import runtime
 
 from .._graphs import CaptureError, capture, keep_gpu_busy, side_stream
 from .._inputs import PoisonedAllocations, TooLarge
+from .._memory import is_out_of_memory
 from .._op import Impl, Inputs, Op, Unsupported
 from .._tensors import bits, map_tensors, tensors_in
 from ._expectation import Expectation, Outputs
@@ -75,7 +76,8 @@ class Trials:
                 with _named(name):
                     trial()
             except Exception as error:
-                if not (is_refusal(error) if name in LAYOUTS else isinstance(error, (CaptureError, Unsupported))):
+                declined = is_refusal(error) if name in LAYOUTS else isinstance(error, (CaptureError, Unsupported))
+                if not declined or is_out_of_memory(error):
                     error.add_note(f"This happened in the trial with {name}.")
                     raise
                 refused[name] = str(error).partition("\n")[0]

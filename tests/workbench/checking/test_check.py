@@ -26,7 +26,7 @@ def doubling(**options):
 def test_built_in_ops_pass(name):
     report = wb.check(wb.ops[name])
     assert {outcome.impl for outcome in report.outcomes if outcome.status == "passed"} >= {"auto", "triton"}
-    assert not any(outcome.refused for outcome in report.outcomes)
+    assert [outcome.refused for outcome in report.outcomes if outcome.refused] == []
 
 
 @pytest.mark.parametrize("isolate", [False, True])

@@ -1,0 +1,79 @@
+"""A check on a machine that is short of memory."""
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench._graphs import CaptureError
+from workbench._memory import is_out_of_memory
+from workbench.checking import _comparison
+
+
+def fill_the_card():
+    raise torch.OutOfMemoryError("the card is full")
+
+
+def fill_the_host():
+    torch.empty(2**60, dtype=torch.uint8, device="cpu")
+
+
+def fail_in_the_driver():
+    raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+
+SHORTAGES = pytest.mark.parametrize(
+    ("exhaust", "message"),
+    [(fill_the_card, "the card is full"), (fill_the_host, "allocate"), (fail_in_the_driver, "out of memory")],
+)
+
+
+@SHORTAGES
+def test_running_out_in_a_trial_is_not_a_refusal(exhaust, message):
+    @wb.op(inputs=lambda: {"x": torch.randn(3, 40)})
+    def double(x):
+        return x * 2
+
+    @double.impl
+    def copying(x):
+        if not x.is_contiguous():
+            exhaust()
+        return x + x
+
+    with pytest.raises(RuntimeError, match=message) as caught:
+        wb.check(copying, isolate=False)
+    assert "This happened in the trial with padded rows." in caught.value.__notes__
+
+
+@SHORTAGES
+def test_running_out_in_the_reference_does_not_turn_the_poison_off(exhaust, message):
+    @wb.op(inputs=lambda: {"out": torch.zeros(3, 40)}, writes=["out"])
+    def clear(out):
+        if out.any():
+            exhaust()
+        out.zero_()
+
+    @clear.impl
+    def idle(out):
+        pass
+
+    with pytest.raises(RuntimeError, match=message):
+        wb.check(idle, isolate=False)
+
+
+@pytest.mark.parametrize(("cause", "is_full"), [(torch.OutOfMemoryError(), True), (RuntimeError("it waits"), False)])
+def test_a_failed_capture_is_judged_by_its_cause(cause, is_full):
+    error = CaptureError("it cannot be captured")
+    error.__cause__ = cause
+    assert is_out_of_memory(error) is is_full
+
+
+@pytest.mark.parametrize("shape", [(500,), (37, 40), (5, 7, 16), (3, 300), (90, 4)])
+def test_comparing_in_blocks_finds_the_same_elements(monkeypatch, shape):
+    torch.manual_seed(0)
+    scales = 10 ** torch.randint(-3, 4, (*shape[:-1], 1)).double()  # so that each row has a tolerance of its own
+    expected = torch.randn(shape, dtype=torch.float64) * scales
+    got = (expected + 2e-5 * scales * torch.randn(shape)).float()
+    whole = _comparison.wrong_elements(got, expected)
+    assert 0 < whole.sum() < whole.numel()
+    monkeypatch.setattr(_comparison, "_MOST_ELEMENTS_AT_ONCE", 100)
+    assert torch.equal(_comparison.wrong_elements(got, expected), whole)
