@@ -12,6 +12,7 @@ from serving_kernels.runtime._tables import table_paths
 from .._cases import Case, distinct, label, narrowed, plain
 from .._fingerprint import is_source_of
 from .._machine import Machine, this_machine
+from .._memory import is_out_of_memory, says_out_of_memory
 from .._op import Impl, Op
 from .._progress import Progress
 from .._shown import Shown
@@ -110,9 +111,9 @@ def _wrong(op: Op, subjects: list[_Subject], progress: Progress) -> list[Finding
         cases = distinct([*(subject.case for subject in group), *op.checks])
         try:
             check([group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress)
-        except torch.OutOfMemoryError:  # says nothing about the entry
-            raise
         except Exception as error:
+            if is_out_of_memory(error):  # says nothing about the entry
+                raise torch.OutOfMemoryError(f"cannot audit {group[0].entry.origin}: {error}") from error
             findings += [Finding("wrong", subject.entry.origin, str(error)) for subject in group]
     return findings
 
@@ -144,7 +145,7 @@ def _compare(subject: _Subject, subjects: list[_Subject], result: Sweep) -> Find
     if own is None:
         return None  # too large for the interpreter
     if own.us is None:
-        if "OutOfMemoryError" in own.reason:
+        if says_out_of_memory(own.reason):
             raise torch.OutOfMemoryError(f"cannot audit {subject.entry.origin}: {own.reason}")
         return Finding("wrong", subject.entry.origin, f"{own.cause}: {own.reason}")
     # The entry that `auto` takes must also hold against the other back ends.

@@ -29,6 +29,8 @@ def doubling(modes, sizes=(1,), checks=()):
             raise ZeroDivisionError("no luck")
         if mode == "needs room":
             raise torch.OutOfMemoryError("the card is full")
+        if mode == "driver needs room":
+            raise RuntimeError("CUDA error: out of memory")
         if mode == "writes nothing" or (mode == "fails at 7" and len(x) == 7):
             return
         if mode == "ignores strides":

@@ -99,16 +99,23 @@ def test_an_entry_that_fails_only_while_timed_is_wrong(store, tables, cache):
     assert kinds(wb.audit(impl.op, timer=looked_up(without_large))) == [("wrong", "[2]")]
 
 
-def test_a_full_card_ends_an_audit_and_blames_no_entry(store, tables, cache):
+@pytest.mark.parametrize(
+    ("mode", "error"),
+    [
+        ("needs room", torch.OutOfMemoryError("the card is full")),
+        ("driver needs room", RuntimeError("CUDA error: out of memory")),
+    ],
+)
+def test_a_full_card_ends_an_audit_and_blames_no_entry(store, tables, cache, mode, error):
     def timer(run, config):
-        raise torch.OutOfMemoryError("the card is full")
+        raise error
 
     impl, _, path = exported(store)
-    with pytest.raises(torch.OutOfMemoryError, match=r"cannot audit .*the card is full"):
+    with pytest.raises(torch.OutOfMemoryError, match=f"cannot audit .*{error}"):
         wb.audit(impl.op, timer=timer)
 
-    path.write_text(path.read_text().replace('"large"', '"needs room"'))
-    with pytest.raises(torch.OutOfMemoryError, match="the card is full"):
+    path.write_text(path.read_text().replace('"large"', f'"{mode}"'))
+    with pytest.raises(torch.OutOfMemoryError, match=f"cannot audit .*{error}"):
         wb.audit(impl.op)
 
 
