@@ -22,7 +22,11 @@ MORE_CASES: dict[str, list[dict[str, Any]]] = {
         # These replace the skewed cases' entries: even routing reaches more counters from each block.
         {"post": "map+mask+count", "values": "normal", "tokens": [512, 4096, 16384]},
     ],
-    "topk_postprocess": [{"tokens": [128, 1024]}, {"tokens": [32768, 65536]}],
+    "topk_postprocess": [
+        {"tokens": [128, 1024]},
+        {"tokens": [32768, 65536]},
+        {"top_k": 4, "tokens": [1, 64, 128, 512, 1024, 4096, 16384, 65536]},
+    ],
     "align_blocks": [{"tokens": [2048]}, {"top_k": 4, "tokens": [1, 64, 512, 4096, 8192, 16384]}],
     "permute": [{"model": "qwen3"}, {"hidden": 4096, "experts": 128, "top_k": 4}],
     "sum_reduce": [{"tokens": [128]}],
