@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: lab test lint env tables results notebooks
+.PHONY: lab test lint env restamp stale regenerate results notebooks
 
 lab: $(INSTALLED)  ## Open JupyterLab on the first notebook. LAB_ARGS go to Jupyter.
 	$(BIN)/workbench lab --dir notebooks $(LAB_ARGS)
@@ -25,10 +25,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,ray]'
 	touch $@
 
-# The rest need a GPU, and rewrite files that are committed.
+# The rest rewrite files that are committed. CONTRIBUTING.md says when to run each.
 
-tables: $(INSTALLED)
-	$(BIN)/python -m scripts.ship_tables
+restamp stale regenerate: $(INSTALLED)
+	$(BIN)/python -m scripts.stamps $@ $(ARGS)
 
 results: $(INSTALLED)
 	$(BIN)/python -m scripts.record_results

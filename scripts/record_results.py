@@ -1,27 +1,24 @@
 """Benchmark the built-in ops, all or those named, and write the recording that the docs and CPU machines show."""
 
 import sys
-from typing import Any
 
 import workbench as wb
 from scripts._measuring import require_gpu
 from scripts._paths import RECORDED
+from scripts._recordings import OTHER_DATA
 from workbench._saving import save
 
-# Data that the tables are not tuned on, since a call cannot tell it from that of the ops' own cases.
-OTHER_DATA: dict[str, dict[str, Any]] = {"align_blocks": {"routing": "skewed"}, "apply_bitmask": {"masks": "random"}}
 
-
-def record(name: str, wanted: dict[str, dict[str, Any]]) -> None:
-    benches = {bench.op: bench for bench in wb.load(RECORDED / name) if bench.op in wb.ops}
-    for op, cases in wanted.items():
-        benches[op] = wb.bench(wb.ops[op], **cases)
-        print(benches[op], flush=True)
-        save(list(benches.values()), RECORDED / name)
+def record_op(name: str) -> None:
+    for file, cases in {"bench.json": {}, "other_data.json": OTHER_DATA.get(name)}.items():
+        if cases is not None:
+            benches = {bench.op: bench for bench in wb.load(RECORDED / file) if bench.op in wb.ops}
+            benches[name] = wb.bench(wb.ops[name], **cases)
+            print(benches[name], flush=True)
+            save(list(benches.values()), RECORDED / file)
 
 
 if __name__ == "__main__":
     require_gpu()
-    ops = sys.argv[1:] or list(wb.ops)
-    record("bench.json", {op: {} for op in ops})
-    record("other_data.json", {op: cases for op, cases in OTHER_DATA.items() if op in ops})
+    for op in sys.argv[1:] or wb.ops:
+        record_op(op)

@@ -1,6 +1,5 @@
 """Sweep the built-in ops on this GPU. Write the tables that ship with them, and the sweeps that the tuner shows."""
 
-import sys
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import torch
 import workbench as wb
 from scripts._paths import RECORDED
 from serving_kernels.runtime._tables import shipped
+from workbench._model_cases import cases_of
 from workbench._saving import save
 
 # Besides each op's own cases, those whose best config differs from that of their neighbours.
@@ -35,16 +35,12 @@ MORE_CASES: dict[str, list[dict[str, Any]]] = {
 }
 
 
-def ship(sweep: wb.Sweep) -> wb.Sweep:
-    print(sweep, sweep.export(shipped[sweep.op] / f"{sweep.machine.arch}.json"), sep="\n", flush=True)
-    return sweep
-
-
-def ship_op(name: str) -> None:
-    sweeps = [ship(wb.sweep(wb.ops[name], **cases)) for cases in [{}, *MORE_CASES.get(name, [])]]
+def ship_op(name: str, budget: float) -> None:
+    """`budget` is the seconds to search. The rest of a sweep, which confirms and checks the winners, comes on top."""
+    op, sweeps = wb.ops[name], []
+    selections = [{}, *MORE_CASES.get(name, [])]
+    sizes = [len(cases_of(op, [], selection)) for selection in selections]
+    for selection, size in zip(selections, sizes, strict=True):
+        sweeps.append(wb.sweep(op, budget=min(budget * size / sum(sizes), 1e9), **selection))
+        print(sweeps[-1], sweeps[-1].export(shipped[name] / f"{sweeps[-1].machine.arch}.json"), sep="\n", flush=True)
     save(sweeps, RECORDED / f"sweep_{name}.json")
-
-
-if __name__ == "__main__":
-    for op in sys.argv[1:] or wb.ops:
-        ship_op(op)

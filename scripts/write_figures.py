@@ -1,7 +1,6 @@
 """Write the recorded benchmark into README.md and docs/performance.md, between their markers."""
 
 import collections
-import functools
 import re
 import statistics
 from collections.abc import Iterable
@@ -11,8 +10,8 @@ import pandas as pd
 
 import workbench as wb
 from scripts._markdown import filled, table
-from scripts._outdated import outdated_cases
 from scripts._paths import PERFORMANCE, RECORDED, ROOT
+from scripts._recordings import outdated_cases
 from workbench.views._page import microseconds, split_parameters
 
 # The README's rows: a title, an op, and which of its cases.
@@ -31,7 +30,6 @@ MARK = " †"
 OUTDATED = "timed with a kernel or config that has changed since."
 
 
-@functools.cache
 def recorded_benches() -> dict[str, wb.Bench]:
     return {bench.op: bench for bench in wb.load(RECORDED / "bench.json")}
 
@@ -123,6 +121,10 @@ def pages() -> dict[Path, str]:
     return {path: filled(path, "figures", text) for path, text in figures.items()}
 
 
-if __name__ == "__main__":
+def write() -> None:
     for page, content in pages().items():
         page.write_text(content)
+
+
+if __name__ == "__main__":
+    write()

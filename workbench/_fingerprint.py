@@ -7,6 +7,7 @@ import dis
 import functools
 import hashlib
 import importlib
+import json
 import re
 import sys
 import types
@@ -24,10 +25,26 @@ from ._op import Impl, Op
 from ._origins import is_installed, syntax_of
 from ._tensors import bits
 
+STAMPS = Path(__file__).with_name("stamps.json")
+
 
 def fingerprint(*roots: Any) -> str:
-    """The same on every machine and supported Python. It ignores Python's comments, docstrings and layout."""
+    """The same on every machine and supported Python. It ignores Python's comments, docstrings and layout.
+
+    A built-in kernel keeps its hash through any edit that was proven to leave its machine code and launches alone.
+    """
+    literal = literal_fingerprint(*roots)
+    return restamped().get(literal, literal)
+
+
+def literal_fingerprint(*roots: Any) -> str:
     return _digest(_Walk(roots, exact=False).parts(roots))[:16]
+
+
+@functools.cache
+def restamped() -> dict[str, str]:
+    """Maps the hash of a built-in kernel's source to the hash under which it was measured."""
+    return {entry["source"]: entry["stamp"] for entry in json.loads(STAMPS.read_bytes())["restamped"].values()}
 
 
 def exact_fingerprint(*roots: Any) -> str:

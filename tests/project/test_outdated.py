@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import workbench as wb
-from scripts._outdated import outdated_cases
+from scripts._recordings import outdated_cases
 from scripts._paths import RECORDED
 from scripts.write_figures import cells, headline, recorded_benches
 from workbench._cases import label

@@ -38,8 +38,8 @@ def element_type(tensor: torch.Tensor | None) -> torch.dtype:
 
 
 def multiprocessors(device: torch.device) -> int:
-    """For sizing a grid. Tensors that are only compiled for have no GPU, and any grid will do."""
-    return _multiprocessors(device.index) if device.type == "cuda" else 1
+    """For sizing a grid. Tensors that are only compiled for have no GPU, and get an H100's grid."""
+    return _multiprocessors(device.index) if device.type == "cuda" else 132
 
 
 @functools.cache
