@@ -16,6 +16,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 env: $(INSTALLED)
 
@@ -29,6 +30,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 restamp stale regenerate: $(INSTALLED)
 	$(BIN)/python -m scripts.stamps $@ $(ARGS)
+	$(BIN)/python -m scripts.refresh_notebooks sources
 
 results: $(INSTALLED)
 	$(BIN)/python -m scripts.record_results

@@ -12,7 +12,7 @@ import torch
 import workbench as wb
 from scripts._markdown import table
 from scripts._paths import ROOT
-from workbench._machine import this_machine
+from workbench.common import this_machine
 
 _CACHES = ["TRITON_CACHE_DIR", "SERVING_KERNELS_CACHE", "CUDA_CACHE_PATH"]  # NVRTC keeps its own in the last
 

@@ -5,10 +5,8 @@ from typing import Any
 
 import workbench as wb
 from scripts._paths import RECORDED
-from serving_kernels.runtime._tables import shipped
-from workbench._cases import Case, Config, distinct, label, plain
-from workbench._fingerprint import fingerprint
-from workbench.timing._bench import timed_source
+from serving_kernels.tooling import shipped_tables
+from workbench.declaring import Case, Config, distinct, fingerprint, label, plain, timed_source
 
 ARCH = "sm_90"
 # Data that the tables are not tuned on, since a call cannot tell it from that of the ops' own cases.
@@ -25,7 +23,7 @@ def part_hash(op: wb.Op, part: str) -> str:
 
 
 def _table(op: wb.Op) -> dict[str, Any]:
-    path = shipped[op.name] / f"{ARCH}.json"
+    path = shipped_tables[op.name] / f"{ARCH}.json"
     return json.loads(path.read_bytes()) if path.exists() else {"entries": [], "runs": {}}
 
 
@@ -47,7 +45,7 @@ def matches(op: wb.Op) -> bool:
 
 def measured_calls(op: wb.Op, part: str) -> list[tuple[Case, list[Config]]]:
     """Each case that the op is checked on or was timed on, with the configs of `part` that ran there."""
-    calls = [(part, plain(case), {}) for case in [*op.cases, *op.checks]]
+    calls: list[tuple[str, Case, Config]] = [(part, plain(case), {}) for case in [*op.cases, *op.checks]]
     calls += [(entry["backend"], entry["swept"], entry["config"]) for entry in _table(op)["entries"]]
     calls += [(t.impl, t.case, t.config) for sweep in _sweeps(op) for t in sweep.trials if t.us]
     calls += [(t.impl, t.case, t.config) for bench in _benches(op) for t in bench.timings]

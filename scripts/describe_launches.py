@@ -17,17 +17,14 @@ from unittest import mock
 
 import torch
 from elftools.elf.elffile import ELFFile
-from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 import workbench as wb
 from scripts._recordings import ARCH, matches, measured_calls, part_hash, parts
 from serving_kernels.runtime import CudaKernel, compile_only
-from workbench._cases import label, narrowed
-from workbench._fingerprint import fingerprint
-from workbench._inputs import TooLarge, make_inputs
-from workbench._tensors import map_tensors, tensors_in
-from workbench.assembling._assemble import _meta_inputs as meta_inputs
+from serving_kernels.tooling import TorchDispatchMode
+from workbench.common import map_tensors, tensors_in
+from workbench.declaring import TooLarge, fingerprint, label, make_inputs, meta_inputs, narrowed
 
 # Instructions, constants, shared memory and launch attributes. The rest of a cubin is names and line numbers.
 _MACHINE_CODE = re.compile(r"\.(text|nv\.(constant\d+|shared|global|info))")

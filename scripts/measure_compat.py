@@ -11,9 +11,9 @@ import torch
 import workbench as wb
 from scripts._measuring import report, require_gpu
 from serving_kernels import compat
-from workbench.ops.align_blocks import align_blocks
-from workbench.timing._rig import Rig, interleaved
-from workbench.timing._statistics import paired_ratio
+from workbench.builtin_ops.align_blocks import align_blocks
+from workbench.common import interleaved, paired_ratio
+from workbench.timing import GraphTimer
 
 Inputs = dict[str, Any]
 
@@ -110,9 +110,9 @@ def sgl_kernel_align(topk_ids: torch.Tensor, block_size: int, num_experts: int) 
     align_blocks["sgl_kernel"].function(topk_ids, num_experts, block_size)
 
 
-def rig_for(make: Callable[[int], Inputs], tokens: int, cache: str) -> Rig:
+def rig_for(make: Callable[[int], Inputs], tokens: int, cache: str) -> GraphTimer:
     with torch.device("cuda"):
-        return Rig(lambda _: make(tokens), cache, updated=["logits"] if make is masking else [])
+        return GraphTimer(lambda _: make(tokens), cache, updated=["logits"] if make is masking else [])
 
 
 def rows_of(shim: Callable[..., Any], module: str, make: Callable[[int], Inputs], cache: str) -> Iterator[Inputs]:

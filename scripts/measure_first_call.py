@@ -10,7 +10,7 @@ import torch
 
 import workbench as wb
 from scripts._measuring import output_of, report, require_gpu
-from workbench._inputs import make_inputs
+from workbench.declaring import make_inputs
 
 BACKENDS = ["cuda", "triton"]
 

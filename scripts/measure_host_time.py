@@ -9,7 +9,7 @@ import torch
 
 import serving_kernels as sk
 from scripts._measuring import report, require_gpu
-from serving_kernels.runtime._replay import plans
+from serving_kernels.tooling import plans
 
 TOKENS = 16
 

@@ -9,11 +9,11 @@ import torch
 
 import workbench as wb
 from scripts._measuring import batch_parameter, report, require_gpu
-from workbench._inputs import make_inputs
-from workbench._tensors import map_tensors, tensors_in
-from workbench.checking._expectation import Expectation
-from workbench.timing._rig import Rig, interleaved
-from workbench.views._page import microseconds
+from workbench.checking import Expectation
+from workbench.common import interleaved, map_tensors, tensors_in
+from workbench.declaring import make_inputs
+from workbench.timing import GraphTimer
+from workbench.views import microseconds
 
 ROUNDS = 7
 COLUMNS = 448
@@ -48,7 +48,7 @@ def measure(op: wb.Op, case: dict[str, Any]) -> tuple[float, dict[str, str]]:
     after, peak = (torch.cuda.memory_stats()[f"requested_bytes.all.{when}"] for when in ("current", "peak"))
     del inputs, results
     torch.cuda.empty_cache()
-    rig = Rig(functools.partial(make_inputs, op, case), op.cache, UPDATED.get(op.name, []), after - before)
+    rig = GraphTimer(functools.partial(make_inputs, op, case), op.cache, UPDATED.get(op.name, []), after - before)
     (samples,) = interleaved([rig.sampler(call)], ROUNDS)
     memory = {"Arguments, MB": given, "Results, MB": after - before, "Scratch, MB": peak - after}
     return statistics.median(samples), {title: megabytes(count) for title, count in memory.items()}

@@ -7,10 +7,9 @@ import torch
 
 import workbench as wb
 from scripts._measuring import report, require_gpu
-from workbench._cases import completed
-from workbench.timing._bench import Timer, bytes_moved
-from workbench.timing._rig import Rig, Sampler, interleaved
-from workbench.timing._statistics import paired_ratio
+from workbench.common import Sampler, interleaved, paired_ratio
+from workbench.declaring import completed
+from workbench.timing import GraphTimer, Timer, bytes_moved
 
 SIZES = [1, 64, 512, 4096, 16384]
 ROUNDS, CAPTURES = 21, 3
@@ -18,7 +17,7 @@ ROUNDS, CAPTURES = 21, 3
 
 def sampler(op: wb.Op, **given: Any) -> Sampler:
     timer, case = Timer([op["auto"]]), completed(op.inputs, given)
-    assert timer.examine("auto", case, {}, thorough=False).status == "passed"
+    assert timer.check_case("auto", case, {}, thorough=False).status == "passed"
     return timer.rig(case, op.cache).sampler(op["auto"].function, CAPTURES)
 
 
@@ -35,7 +34,7 @@ def share_of_a_copy(tokens: int) -> dict[str, Any]:
     permute = wb.ops["permute"]
     with torch.device("cuda"):
         nbytes = bytes_moved(permute, permute.inputs(tokens))
-    rig = Rig(lambda _: {name: torch.rand(nbytes // 8, device="cuda") for name in ("source", "out")}, "cold")
+    rig = GraphTimer(lambda _: {name: torch.rand(nbytes // 8, device="cuda") for name in ("source", "out")}, "cold")
     copies = [lambda source, out: out.copy_(source), lambda source, out: torch.neg(source, out=out)]
     samples = interleaved([sampler(permute, tokens=tokens), *map(rig.sampler, copies)], ROUNDS)
     ours, *theirs = (nbytes / statistics.median(us) / 1000 for us in samples)

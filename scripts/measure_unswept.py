@@ -8,7 +8,7 @@ import torch
 import workbench as wb
 from scripts._measuring import batch_parameter, report, require_gpu
 from serving_kernels.runtime import tuned_choice
-from workbench._cases import label
+from workbench.declaring import label
 
 SIZES = [3, 100, 777, 3000]
 # For each op, first what was swept at other sizes, and then models that were not swept at all.

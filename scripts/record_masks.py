@@ -7,7 +7,7 @@ import numpy as np
 import xgrammar
 from transformers import AutoTokenizer
 
-RECORDING = Path(__file__).parent.parent / "workbench" / "ops" / "json_masks.npz"
+RECORDING = Path(__file__).parent.parent / "workbench" / "builtin_ops" / "json_masks.npz"
 
 SCHEMA = {
     "type": "object",

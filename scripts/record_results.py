@@ -6,7 +6,7 @@ import workbench as wb
 from scripts._measuring import require_gpu
 from scripts._paths import RECORDED
 from scripts._recordings import OTHER_DATA
-from workbench._saving import save
+from workbench.storage import save
 
 
 def record_op(name: str) -> None:

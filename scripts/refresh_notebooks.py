@@ -1,4 +1,4 @@
-"""Regenerate the saved outputs of the notebooks, in two steps that may run on different machines."""
+"""Regenerate the saved outputs of the notebooks, in steps that may run on different machines."""
 
 import base64
 import os
@@ -8,6 +8,7 @@ from typing import Annotated
 
 import nbformat
 import typer
+from nbclient import NotebookClient
 
 from scripts._paths import NOTEBOOKS
 
@@ -21,20 +22,37 @@ def _chosen(paths: list[Path] | None) -> list[Path]:
     return paths or sorted(NOTEBOOKS.glob("*.ipynb"))
 
 
+def _executed(path: Path) -> nbformat.NotebookNode:
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    resources = {"metadata": {"path": path.parent}}
+    return NotebookClient(nbformat.read(path, as_version=4), record_timing=False, resources=resources).execute()
+
+
+@app.command()
+def sources(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
+    """Renew only the source that `wb.show_source` displays. Needs no GPU."""
+    for path in _chosen(paths):
+        notebook = nbformat.read(path, as_version=4)
+        if showing := [
+            i for i, cell in enumerate(notebook.cells) if "outputs" in cell and "show_source(" in cell.source
+        ]:
+            fresh = _executed(path)
+            for index in showing:
+                notebook.cells[index].outputs[-1].data = fresh.cells[index].outputs[-1].data
+            nbformat.write(notebook, path)
+
+
 @app.command()
 def execute(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
     """Run them, one at a time, and record their timings. Needs a GPU."""
-    from nbclient import NotebookClient
-
     from scripts._measuring import require_gpu
 
     require_gpu()
     if not paths:
         shutil.rmtree(NOTEBOOKS / "recorded", ignore_errors=True)
-    os.environ.update(WORKBENCH_RECORD=str(NOTEBOOKS / "recorded"), HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(WORKBENCH_RECORD=str(NOTEBOOKS / "recorded"))
     for path in _chosen(paths):
-        notebook = nbformat.read(path, as_version=4)
-        NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": path.parent}}).execute()
+        notebook = _executed(path)
         notebook.metadata.pop("widgets", None)
         for cell in notebook.cells:
             if "outputs" in cell:  # progress bars and warnings, which name this machine's paths

@@ -6,9 +6,9 @@ import torch
 
 import workbench as wb
 from scripts._paths import RECORDED
-from serving_kernels.runtime._tables import shipped
-from workbench._model_cases import cases_of
-from workbench._saving import save
+from serving_kernels.tooling import shipped_tables
+from workbench.model_shapes import cases_of
+from workbench.storage import save
 
 # Besides each op's own cases, those whose best config differs from that of their neighbours.
 MORE_CASES: dict[str, list[dict[str, Any]]] = {
@@ -42,5 +42,10 @@ def ship_op(name: str, budget: float) -> None:
     sizes = [len(cases_of(op, [], selection)) for selection in selections]
     for selection, size in zip(selections, sizes, strict=True):
         sweeps.append(wb.sweep(op, budget=min(budget * size / sum(sizes), 1e9), **selection))
-        print(sweeps[-1], sweeps[-1].export(shipped[name] / f"{sweeps[-1].machine.arch}.json"), sep="\n", flush=True)
+        print(
+            sweeps[-1],
+            sweeps[-1].export(shipped_tables[name] / f"{sweeps[-1].machine.arch}.json"),
+            sep="\n",
+            flush=True,
+        )
     save(sweeps, RECORDED / f"sweep_{name}.json")

@@ -19,14 +19,14 @@ from scripts import record_results, ship_tables, write_figures
 from scripts._measuring import require_gpu
 from scripts._paths import ROOT
 from scripts._recordings import matches, part_hash, parts
-from workbench._fingerprint import STAMPS, literal_fingerprint, restamped
+from workbench.declaring import STAMPS, literal_fingerprint, restamped
 
 ADVICE = """Run one of:
   make restamp     if the edit should not change the machine code or the launches (needs no GPU)
   make regenerate  to sweep and time those ops again (needs a GPU)
   make stale       to mark them as stale until someone does (needs no GPU)"""
 
-app = typer.Typer(help=__doc__, add_completion=False, no_args_is_help=True)
+app = typer.Typer(help=__doc__, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def out_of_date() -> list[str]:

@@ -12,7 +12,7 @@ import workbench as wb
 from scripts._markdown import filled, table
 from scripts._paths import PERFORMANCE, RECORDED, ROOT
 from scripts._recordings import outdated_cases
-from workbench.views._page import microseconds, split_parameters
+from workbench.views import microseconds, split_parameters
 
 # The README's rows: a title, an op, and which of its cases.
 HEADLINES = [

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from serving_kernels import runtime
+
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -41,19 +43,20 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _emulated(request, monkeypatch):
-    if request.node.get_closest_marker("emulated"):
+    if is_emulated := request.node.get_closest_marker("emulated"):
         if not shutil.which("g++"):
             pytest.skip("runs CUDA source on the CPU, which needs g++")
         from tests.emulator import emulate
 
         emulate(monkeypatch)
+    yield
+    if is_emulated:
+        runtime.reload_tables()  # or later tests would meet its cached launches
 
 
 @pytest.fixture
 def tables(tmp_path, monkeypatch):
     """An empty folder for the user's tuned tables."""
-    from serving_kernels import runtime
-
     monkeypatch.setenv("SERVING_KERNELS_TABLES", str(tmp_path / "tables"))
     runtime.reload_tables()
     yield tmp_path / "tables"

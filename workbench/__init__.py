@@ -2,25 +2,24 @@
 
 from types import MappingProxyType as _ReadOnly
 
-from ._cases import grid
-from ._magics import load_ipython_extension
-from ._magics import register_in_running_shell as _register_magics
-from ._model_config import read_model
-from ._op import Impl, Op, Unsupported, op
-from ._saving import load
-from ._verbs import audit, bench, check, sweep, tuner
-from .assembling import Assembly, assembly
+from .builtin_ops import BuiltinOps as _BuiltinOps
 from .checking import CheckReport, Mismatch, assert_close
-from .ops import Builtins as _Builtins
-from .ops._models import PRESETS as _PRESETS
-from .replaying import GenerationComparison, GraphComparison, compare_generations, compare_graphs
-from .stepping import Trace, trace
+from .commands import assembly, audit, bench, check, compare_generations, compare_graphs, sweep, trace
+from .declaring import Impl, Op, Unsupported, grid, op
+from .disassembly import Assembly
+from .graph_bench import GenerationComparison, GraphComparison
+from .model_shapes import PRESETS as _PRESETS
+from .model_shapes import read_model
+from .notebook import load_ipython_extension
+from .notebook import register_in_running_shell as _register_magics
+from .panels import tuner
+from .stepping import Trace
+from .storage import load
 from .timing import Bench, count_launches
 from .tuning import Audit, Sweep, SweepFailed
 from .views import show_source
 
-# Takes the place of the subpackage's name, so that it reads wb.ops["sum_reduce"].
-ops = _Builtins()
+ops = _BuiltinOps()
 models = _ReadOnly(_PRESETS)
 _register_magics()
 

@@ -1,6 +1,6 @@
 """Small, hot GPU kernels of LLM serving: the steps around an MoE layer's experts, and grammar token bitmasks."""
 
-from . import _library, runtime  # noqa: F401 (the first registers torch.ops.serving_kernels)
+from . import runtime
 from .grammar.argmax import masked_argmax
 from .grammar.bitmask import apply_bitmask
 from .moe.align import Alignment, align_blocks

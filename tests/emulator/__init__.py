@@ -1,6 +1,6 @@
 """Run our CUDA kernels on the CPU, so that their logic is tested on machines without a GPU.
 
-The C++ compiler builds the kernel's own source against runtime/intrinsics.cuh from this folder. Blocks run one after
+The C++ compiler builds the kernel's own source against the intrinsics.cuh below this folder. Blocks run one after
 another, and a block's threads take turns at each barrier or warp-wide instruction. That shows wrong results,
 divergent barriers and misaligned packs, but says nothing of speed, rounding in the approximate instructions, or
 races between blocks.
@@ -12,10 +12,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from serving_kernels.runtime import CudaKernel, _backends, _cuda_kernel, _replay
+from serving_kernels.runtime import CudaKernel, reload_tables
+from serving_kernels.runtime.cuda import _kernel
+from serving_kernels.runtime.dispatch import _backends
+from serving_kernels.runtime.target import Launch, recording
 
 _HERE = Path(__file__).parent
-_PACKAGE = Path(_backends.__file__).parent.parent
+_PACKAGE = Path(_backends.__file__).parents[2]
 _ERRORS = {1: "a barrier or warp-wide instruction that some threads never reach", 2: "a misaligned load or store"}
 
 
@@ -41,7 +44,7 @@ def _library(source, name, macros):
 
 
 def _launch(kernel, grid, block, *args, defines=None, dependent=False):
-    library = _library(kernel.source, kernel.name, _cuda_kernel._macros(defines))
+    library = _library(kernel.source, kernel.name, _kernel._macros(defines))
     words = (ctypes.c_uint64 * len(args))(*map(_word, args))
     assert library.parameter_count() == len(args)
     assert 1 <= block <= 1024
@@ -55,8 +58,8 @@ def _launch(kernel, grid, block, *args, defines=None, dependent=False):
         assert not error, f"{kernel.name} has {_ERRORS[error]}"
 
     start(positions, list(words))
-    if (launches := _replay.recording.get()) is not None:
-        launches.append(_replay.Launch(list(tensors.values()), lambda places: functools.partial(start, places)))
+    if (launches := recording.get()) is not None:
+        launches.append(Launch(list(tensors.values()), lambda places: functools.partial(start, places)))
 
 
 def _word(value):
@@ -69,4 +72,4 @@ def emulate(monkeypatch):
     """Until the patch is undone, `backend="cuda"` takes CPU tensors."""
     monkeypatch.setattr(CudaKernel, "launch", _launch)
     monkeypatch.setattr(_backends, "capability", lambda device: 80)
-    monkeypatch.setattr(_replay, "plans", type(_replay.plans)())
+    reload_tables()  # which empties the launch cache

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.emulated
 
 def run(body):
     x = torch.arange(64, dtype=torch.int32)
-    source = f'#include "runtime/pack.cuh"\nextern "C" __global__ void kernel(int* x) {{ {body} }}'
+    source = f'#include "runtime/cuda/pack.cuh"\nextern "C" __global__ void kernel(int* x) {{ {body} }}'
     CudaKernel(source, "kernel").launch(1, 64, x)
     return x.tolist()
 

@@ -6,7 +6,7 @@ import workbench as wb
 from scripts._measuring import batch_parameter
 from scripts.measure_large_batch import COLUMNS, require_right
 from scripts.measure_unswept import CASES
-from workbench._tensors import tensors_in
+from workbench.common import tensors_in
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -5,12 +5,10 @@ import dataclasses
 import pytest
 
 import workbench as wb
-from scripts._recordings import outdated_cases
 from scripts._paths import RECORDED
+from scripts._recordings import outdated_cases
 from scripts.write_figures import cells, headline, recorded_benches
-from workbench._cases import label
-from workbench._inputs import make_inputs
-from workbench.timing._bench import timed_source
+from workbench.declaring import label, make_inputs, timed_source
 
 OP = wb.ops["align_blocks"]
 

@@ -6,8 +6,8 @@ import pytest
 
 import workbench as wb
 from serving_kernels.runtime import tuned_choice
-from serving_kernels.runtime._table_format import read_table
-from workbench.tuning._store import Store
+from serving_kernels.runtime.dispatch import read_table
+from workbench.tuning import Store
 
 VERSION_1 = Path(__file__).with_name("version_1")
 

@@ -1,4 +1,4 @@
-"""One call of each form of each op, for the tests that hold for all of them."""
+"""Calls with the optional arguments that the declared cases leave out. test_shipping.py covers every op unlisted."""
 
 import pytest
 import torch

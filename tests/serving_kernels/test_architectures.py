@@ -11,7 +11,7 @@ import serving_kernels as sk
 import workbench as wb
 from serving_kernels.runtime import compile_only
 from tests.support import FLOATS
-from workbench._inputs import make_inputs, small_cases
+from workbench.declaring import make_inputs, small_cases
 
 TUNABLE = [impl for op in wb.ops.values() for impl in op if impl.space]
 

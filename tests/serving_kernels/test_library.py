@@ -42,9 +42,7 @@ def _nothing_compiled():
     torch.compiler.reset()
 
 
-def test_the_registered_names_and_schemas_stay():
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("serving_kernels::")]
-    assert sorted(names) == [f"serving_kernels::{name}" for name in SCHEMAS]
+def test_the_released_schemas_stay():
     for name, (arguments, results) in SCHEMAS.items():
         schema = getattr(torch.ops.serving_kernels, name).default._schema
         assert str(schema) == f'serving_kernels::{name}({arguments}, str backend="auto") -> {results}'

@@ -59,7 +59,7 @@ def test_against_fails_on_a_regression_and_without_a_gpu(workbench, ops_file, tm
 
 
 def test_audit_fails_on_a_stale_table(workbench, ops_file, tables, cache):
-    from workbench._cli_options import selected_ops
+    from workbench.cli._options import selected_ops
 
     (op,) = selected_ops(None, ops_file)
     wb.sweep(op, tokens=1, BLOCK=64, timer=lambda run, config: 1).export()

@@ -1,4 +1,6 @@
+import inspect
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,8 +8,7 @@ import torch
 import serving_kernels as sk
 import workbench as wb
 from tests.support import DEVICE, ROW_SUM, run_cell
-from workbench._cases import narrowed
-from workbench._inputs import make_inputs
+from workbench.declaring import make_inputs, narrowed
 
 
 def test_every_public_op_has_a_declaration_and_every_back_end_an_implementation():
@@ -15,7 +16,8 @@ def test_every_public_op_has_a_declaration_and_every_back_end_an_implementation(
     shipped = {name for name, op in wb.ops.items() if ".contrib." not in op.reference.__module__}
     assert shipped == public | {"fused_reduce"}  # the second set of kernels behind sum_reduce
     for op in wb.ops.values():
-        backends = op.table_case.__globals__["_backends"].names
+        backends = [p.stem.removesuffix("_impl") for p in Path(inspect.getfile(op.reference)).parent.glob("*_impl.py")]
+        assert backends
         assert {"auto", "torch eager", "torch.compile", *backends} <= op.impls.keys()
 
 

@@ -9,9 +9,9 @@ from traitlets.config import Config
 import workbench as wb
 from serving_kernels.runtime import CudaKernel
 from tests.support import DEVICE
-from workbench._fingerprint import fingerprint
-from workbench._magics import register_in_running_shell
-from workbench.isolation._pickling import dumps
+from workbench.declaring import fingerprint
+from workbench.isolation import dumps
+from workbench.notebook import register_in_running_shell
 
 FILL = "__global__ void fill(T* x) {\n  x[threadIdx.x] = VALUE;\n}\n"
 TEMPLATE = "template <class E, int N>\n__global__ void __launch_bounds__(32 * (N + 1)) fill(E* x) { *x = N; }\n"

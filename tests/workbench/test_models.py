@@ -9,11 +9,11 @@ import serving_kernels as sk
 import workbench as wb
 from tests.support import ROW_SUM
 from tests.transformers_routers import assert_routes_as, moe_block, their_routing
-from workbench._cases import label
-from workbench._cli_options import selections
-from workbench._model_cases import cases_of
-from workbench._model_types import MODEL_TYPES, SPELLINGS, TEXT_TYPES
-from workbench.ops._models import Router, name_of, router_named
+from workbench import commands
+from workbench.cli._options import selections
+from workbench.declaring import label
+from workbench.model_shapes import Router, cases_of, name_of, router_named
+from workbench.model_shapes._types import MODEL_TYPES, SPELLINGS, TEXT_TYPES
 
 BLOCKS = {
     "deepseek_v2": "DeepseekV2Moe",
@@ -295,7 +295,7 @@ def test_commands_pass_their_models_on(workbench, monkeypatch, config_file, verb
     def stop(*targets, model, **options):
         raise ValueError(f"got {model}")
 
-    monkeypatch.setattr(wb, verb, stop)
+    monkeypatch.setattr(commands, verb, stop)
     code, said = workbench(verb, "sum_reduce", "--model", "mixtral", "--model", config_file)
     assert (code, said) == (2, f"error: got {['mixtral', str(config_file)]}\n")
     code, said = workbench(verb, "--model", "mixtrall")

@@ -11,8 +11,7 @@ import torch
 import serving_kernels as sk
 import workbench as wb
 from tests.support import DEVICE, ROOT, python, run_cell
-from workbench._inputs import make_inputs
-from workbench.scaffolding import _own_ops
+from workbench.declaring import _op_folders, make_inputs
 
 LONGEST = "an_op_whose_name_is_32_long_okay"
 
@@ -20,7 +19,7 @@ LONGEST = "an_op_whose_name_is_32_long_okay"
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_own_ops, "_loaded", {})
+    monkeypatch.setattr(_op_folders, "_loaded", {})
     yield
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
@@ -30,7 +29,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """The current folder as a checkout, whose packages extend the real ones."""
-    for folder, package in (("kernels/serving_kernels", "serving_kernels"), ("workbench/ops", "workbench.ops")):
+    for folder, package in (
+        ("kernels/serving_kernels", "serving_kernels"),
+        ("workbench/builtin_ops", "workbench.builtin_ops"),
+    ):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "__init__.py").touch()
         monkeypatch.setattr(sys.modules[package], "__path__", [str(tmp_path / folder), *sys.modules[package].__path__])
@@ -89,7 +91,7 @@ def test_a_new_op_passes_its_check_its_test_and_its_notebook(workbench, monkeypa
 def test_in_a_checkout_it_follows_the_layout(workbench, checkout, monkeypatch):
     monkeypatch.chdir("workbench")
     code, said = workbench("new", "ours")
-    assert (code, "../workbench/ops/ours.py" in said, "pip install --editable ." in said) == (0, True, True)
+    assert (code, "../workbench/builtin_ops/ours.py" in said, "pip install --editable ." in said) == (0, True, True)
     monkeypatch.chdir("..")
     importlib.invalidate_caches()
     assert "ours" in list(wb.ops)

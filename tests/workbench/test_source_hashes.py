@@ -9,11 +9,9 @@ import pytest
 
 import serving_kernels as sk
 import workbench as wb
-from serving_kernels.runtime._replay import plans
+from serving_kernels.runtime.dispatch import plans
 from tests.support import ROOT, ROW_SUM, python, run_cell
-from workbench._fingerprint import exact_fingerprint, fingerprint, loaded_code, source_of
-from workbench._inputs import make_inputs
-from workbench.timing._bench import timed_source
+from workbench.declaring import exact_fingerprint, fingerprint, loaded_code, make_inputs, source_of, timed_source
 
 
 def test_the_source_hash_follows_code_and_ignores_comments():
@@ -38,7 +36,7 @@ def test_the_source_hash_follows_code_and_ignores_comments():
 def test_the_source_hash_is_the_same_in_another_process():
     script = """
 import workbench as wb
-from workbench._fingerprint import exact_fingerprint, source_of, specification_of
+from workbench.declaring import exact_fingerprint, source_of, specification_of
 for op in wb.ops.values():
     print([(source_of(impl), exact_fingerprint(impl.function, *specification_of(op))) for impl in op])
 """
@@ -50,7 +48,7 @@ def test_recordings_of_the_built_in_ops_count_wherever_the_package_lies(tmp_path
         shutil.copytree(ROOT / package, tmp_path / Path(package).name)
     script = """
 import workbench as wb
-from workbench.timing._bench import timed_source
+from workbench.declaring import timed_source
 print(wb.__file__, *(timed_source(impl) for op in wb.ops.values() for impl in op if not impl.is_peer), sep="\\n")
 """
     place, *hashes = python("-c", script, cwd=tmp_path).stdout.splitlines()

@@ -1,7 +1,11 @@
 """Decide whether an implementation computes what its reference does."""
 
+from ._check import TIMEOUT, Runner, check_case, compile_ahead, run_check, small_cases_in
+from ._checker import Checker
 from ._comparison import assert_close
+from ._expectation import Expectation
+from ._layouts import AS_GIVEN, LAYOUTS
 from ._mismatch import Mismatch
-from ._report import CheckReport
-
-__all__ = ["CheckReport", "Mismatch", "assert_close"]
+from ._report import CheckReport, Outcome
+from ._sanitizer import find_sanitizer, require_sanitizer, run_sanitizer
+from ._saved import load_tensors

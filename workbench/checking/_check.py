@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._cases import Case, Config, plain
-from .._op import Impl
-from .._progress import Progress
+from ..common import Progress
+from ..declaring import Case, Config, Impl, plain
 from ..isolation import CompilePool, InProcess, Worker, WorkerLost
-from ._examiner import Examiner
+from ._checker import Checker
 from ._mismatch import Mismatch
 from ._report import CheckReport, Outcome
 
@@ -18,7 +17,7 @@ Runner = Worker | InProcess
 TIMEOUT = 300.0
 
 
-def examine(
+def check_case(
     runner: Runner,
     name: str,
     case: Case,
@@ -28,10 +27,10 @@ def examine(
     limited: bool = False,
     timeout: float = TIMEOUT,
 ) -> Outcome:
-    """`Examiner.examine`, from outside the worker."""
+    """`Checker.check_case`, from outside the worker."""
     runner.call("prepare", case)
     try:
-        return runner.call("examine", name, case, config, thorough, limited, timeout=timeout)
+        return runner.call("check_case", name, case, config, thorough, limited, timeout=timeout)
     except Mismatch as mismatch:
         if mismatch.out_of_bounds:  # and perhaps further than the guard bands
             runner.discard()
@@ -52,7 +51,7 @@ def compile_ahead(runner: Runner, pool: CompilePool, due: Sequence[tuple[Case, S
     pool.compile(launches, TIMEOUT)
 
 
-def check(
+def run_check(
     impls: list[Impl],
     cases: list[Case],
     config: Config,
@@ -63,8 +62,8 @@ def check(
     timeout: float = TIMEOUT,
 ) -> CheckReport:
     op, on_gpu = impls[0].op, torch.cuda.is_available()
-    examiner = Examiner(impls, saved)
-    with Worker(examiner) if isolate else InProcess(examiner) as runner:
+    checker = Checker(impls, saved)
+    with Worker(checker) if isolate else InProcess(checker) as runner:
         machine = runner.call("machine")
         runnable = cases if on_gpu or saved else small_cases_in(runner, cases)
         outcomes = [
@@ -73,7 +72,7 @@ def check(
 
         def run(impl: Impl, case: Case, limited: bool) -> Outcome:
             try:
-                return examine(runner, impl.name, case, config, thorough=thorough, limited=limited, timeout=timeout)
+                return check_case(runner, impl.name, case, config, thorough=thorough, limited=limited, timeout=timeout)
             except WorkerLost as lost:
                 raise Mismatch(
                     str(lost), impl=impl.name, case=plain(case), config=plain(impl.defaults | config)

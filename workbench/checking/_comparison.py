@@ -2,7 +2,7 @@
 
 import torch
 
-from .._inputs import poison_for
+from ..declaring import poison_for
 from ._mismatch import Mismatch, at_elements
 
 # What fp32 arithmetic may lose, in a long sum or an approximate exp, as a share of a typical element.

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 
-from .._inputs import poison_for
-from .._memory import is_out_of_memory
-from .._op import Inputs, Op
-from .._tensors import bits, map_distinct, tensors_in
+from ..common import bits, is_out_of_memory, map_distinct, tensors_in
+from ..declaring import Inputs, Op, poison_for
 from ._comparison import raise_if_wrong, same_elements, wrong_elements
 from ._mismatch import Mismatch
 from ._top_k import TopKCalls

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from serving_kernels.runtime._spans import span
+from serving_kernels.tooling import span
 
-from .._op import Inputs, Op
-from .._tensors import bits, map_distinct, meta_tensor, tensors_in
+from ..common import bits, map_distinct, meta_tensor, tensors_in
+from ..declaring import Inputs, Op
 from ._mismatch import Mismatch, at_elements
 
 AS_GIVEN = "as given"

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..common import perform
+
 _MAP_SIZE = (12, 64)
 
 
@@ -36,15 +38,11 @@ class Mismatch(AssertionError):
         return Mismatch, (self.problem,), vars(self)
 
     def __str__(self) -> str:
-        from ..views import _checks
-
-        return _checks.mismatch_text(self)
+        return perform("text", self)
 
     def plot(self) -> Any:
         """The error map as a plotly figure."""
-        from ..views import _figures
-
-        return _figures.error_map(self)
+        return perform("plot", self)
 
 
 def at_elements(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, hint: str = "") -> Mismatch:

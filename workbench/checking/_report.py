@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._shown import Shown
+from ..common import Shown
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,6 @@ class CheckReport(Shown):
     card: str | None
     outcomes: list[Outcome]
     notes: list[str] = field(default_factory=list)
-
-    _view = "_checks"
 
     @property
     def passed(self) -> int:

@@ -13,10 +13,9 @@ import torch
 
 from serving_kernels.runtime import NoGpuError
 
-from .._cases import Case, Config, plain
-from .._op import Unsupported
+from ..declaring import Case, Config, Unsupported, plain
 from ..isolation import dumps
-from ._examiner import Examiner
+from ._checker import Checker
 from ._mismatch import Mismatch
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -29,7 +28,7 @@ def find_sanitizer() -> str | None:
     return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
 
 
-def require(tool: str) -> str:
+def require_sanitizer(tool: str) -> str:
     if tool not in TOOLS:
         raise ValueError(f"sanitize is {tool!r} but must be True or one of {', '.join(TOOLS)}")
     if not torch.cuda.is_available():
@@ -39,15 +38,15 @@ def require(tool: str) -> str:
     return program
 
 
-def sanitize(examiner: Examiner, cases: list[Case], config: Config, tool: str) -> None:
-    command = [require(tool), f"--tool={tool}", f"--error-exitcode={_FOUND_ERRORS}", "--show-backtrace=no"]
+def run_sanitizer(checker: Checker, cases: list[Case], config: Config, tool: str) -> None:
+    command = [require_sanitizer(tool), f"--tool={tool}", f"--error-exitcode={_FOUND_ERRORS}", "--show-backtrace=no"]
     command += ["--kernel-name-exclude", "kns=_ZN2at"]  # torch's own kernels, which only make the inputs
     if tool == "memcheck":
         command += ["--padding=256", "--report-api-errors=no"]
     # Without torch's allocator each tensor is an allocation of its own, whose edges the tool knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as job:
-        job.write(dumps((examiner, cases, config)))
+        job.write(dumps((checker, cases, config)))
         job.flush()
         script = f"from {__name__} import _run_job; _run_job({job.name!r})"
         done = subprocess.run(
@@ -55,10 +54,10 @@ def sanitize(examiner: Examiner, cases: list[Case], config: Config, tool: str) -
             env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False,
         )  # fmt: skip
     if done.returncode:
-        raise _failure(done.stdout, tool, examiner, cases, config)
+        raise _failure(done.stdout, tool, checker, cases, config)
 
 
-def _failure(output: str, tool: str, examiner: Examiner, cases: list[Case], config: Config) -> Exception:
+def _failure(output: str, tool: str, checker: Checker, cases: list[Case], config: Config) -> Exception:
     for section in output.split(_MARK)[1:]:
         running, *lines = section.splitlines()
         report = [line.lstrip("= ") for line in lines if line.startswith("=====") and "SUMMARY" not in line]
@@ -70,11 +69,11 @@ def _failure(output: str, tool: str, examiner: Examiner, cases: list[Case], conf
 
 
 def _run_job(path: str) -> None:
-    examiner, cases, config = pickle.loads(Path(path).read_bytes())
-    impls = [impl for impl in examiner.impls.values() if not impl._missing()]
+    checker, cases, config = pickle.loads(Path(path).read_bytes())
+    impls = [impl for impl in checker.impls.values() if not impl._missing()]
     for position, case in enumerate(cases):
         for impl in impls:
-            inputs = examiner.inputs(case)
+            inputs = checker.inputs(case)
             print(f"{_MARK}{position} {impl.name}", flush=True)
             with contextlib.suppress(Unsupported):
                 impl.function(**inputs, **impl._incumbent(inputs) | config)

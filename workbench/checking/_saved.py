@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._op import Inputs, Op
-from .._tensors import map_tensors, tensors_in
+from ..common import map_tensors, tensors_in
+from ..declaring import Inputs, Op
 
 
 def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from serving_kernels import runtime
+from serving_kernels.graphs import CaptureError
 
-from .._graphs import CaptureError, capture, keep_gpu_busy, side_stream
-from .._inputs import PoisonedAllocations, TooLarge
-from .._memory import is_out_of_memory
-from .._op import Impl, Inputs, Op, Unsupported
-from .._tensors import bits, map_tensors, tensors_in
+from ..common import bits, capture, is_out_of_memory, keep_gpu_busy, map_tensors, side_stream, tensors_in
+from ..declaring import Impl, Inputs, Op, PoisonedAllocations, TooLarge, Unsupported
 from ._expectation import Expectation, Outputs
 from ._layouts import AS_GIVEN, LAYOUTS, Guarded
 from ._mismatch import Mismatch, at_elements

@@ -2,7 +2,5 @@
 
 from ._compile_pool import CompilePool
 from ._pickling import dumps
-from ._turns import gpu_turn
+from ._turns import Cancelled, cancellation, give_way, gpu_turn
 from ._worker import InProcess, Worker, WorkerLost
-
-__all__ = ["CompilePool", "InProcess", "Worker", "WorkerLost", "dumps", "gpu_turn"]

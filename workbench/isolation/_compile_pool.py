@@ -11,8 +11,7 @@ from typing import Self
 
 from serving_kernels import runtime
 
-from .._cases import Config
-from .._op import Impl, Inputs
+from ..declaring import Config, Impl, Inputs
 from ._worker import Worker, WorkerLost
 
 # An implementation's name, its arguments as "meta" tensors, and a config.

@@ -16,8 +16,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from .._origins import is_installed
-from .._tensors import meta_tensor
+from ..common import meta_tensor
+from ..declaring import is_installed
 
 _OURS = ("serving_kernels", "workbench")
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")

@@ -7,6 +7,4 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import triton.runtime.cache
 
-import workbench  # noqa: F401
-
 triton.runtime.cache.triton_key()  # hashes all of Triton, which takes a second

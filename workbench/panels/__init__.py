@@ -1,8 +1,39 @@
-"""The ipywidgets forms of the workbench: the stepper and the tuner."""
+"""The ipywidgets forms of the workbench: the stepper and the tuner. Each loads ipywidgets when it is first used."""
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
+
+from ..commands import chosen_store, impls_to_tune, require_seconds
+from ..common import handles
+from ..declaring import Impl, Op
+from ..stepping import Trace
+from ..tuning import CustomTimer
+
+if TYPE_CHECKING:
+    from ._tuner import Tuner
 
 
-def live_view(widget: Any) -> dict[str, Any]:
-    """The part of a display that JupyterLab shows while the kernel lives."""
-    return {kind: data for kind, data in widget._repr_mimebundle_().items() if kind != "text/plain"}
+def tuner(
+    *targets: Op | Impl,
+    peers: bool = True,
+    timeout: float = 60.0,
+    store: str | os.PathLike[str] | None = None,
+    timer: CustomTimer | None = None,
+    **narrow: Any,
+) -> "Tuner":
+    """A panel to check, time and sweep configs from, while the notebook stays usable.
+
+    The arguments are those of `sweep`, and `peers` is as in `bench`. Other keywords set the choices on offer.
+    """
+    from ._tuner import Tuner
+
+    impls = impls_to_tune(targets, narrow)
+    require_seconds(timeout=timeout)
+    return Tuner(impls, narrow, peers=peers, timeout=timeout, store=chosen_store(impls[0].op, store), timer=timer)
+
+
+@handles("widget", Trace)
+def _stepper_of(trace: Trace) -> Any:
+    from ._stepper import Stepper
+
+    return Stepper(trace)

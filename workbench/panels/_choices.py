@@ -7,12 +7,10 @@ from typing import Any
 import ipywidgets as widgets
 import torch
 
-from serving_kernels._arguments import FLOATS
+from serving_kernels.tooling import FLOATS
 
-from .._cases import Case, Config, distinct, label, parameters_of, plain, values_of
-from .._model_cases import cases_of, is_shaped_by_models, shape_for
-from .._op import Impl, Op
-from ..ops._models import PRESETS
+from ..declaring import Case, Config, Impl, Op, distinct, label, parameters_of, plain, values_of
+from ..model_shapes import PRESETS, cases_of, is_shaped_by_models, shape_for
 
 _BATCH_NAMES = ("tokens", "rows", "batch", "batch_size")
 _INCUMBENT = "(incumbent)"

@@ -7,16 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import _recorded
-from .._cases import Case, Config, distinct
-from .._machine import this_arch
-from .._op import Impl
-from .._progress import Progress
-from ..assembling import Assembly
-from ..assembling._assemble import assemble
-from ..checking import CheckReport, Mismatch, _check
+from ..checking import CheckReport, Mismatch, run_check
+from ..common import Progress, this_arch
+from ..declaring import Case, Config, Impl, distinct
+from ..disassembly import Assembly, assemble
 from ..isolation import Worker
-from ..timing import Bench, _bench
+from ..storage import recorded_bench
+from ..timing import ROUNDS, Bench, run_bench
 from ._choices import Selection
 
 CHOSEN = "chosen"
@@ -64,7 +61,7 @@ def readings(selection: Selection, peers: bool, timeout: float) -> Iterator[Read
     try:
         # Without a GPU the selected case may be too large to run, and the smallest of its sizes stands in.
         cases = distinct([case, *op.checks, *([] if torch.cuda.is_available() else selection.cases[:1])])
-        report = _check.check([impl], cases, reading.config, None, True, False, Progress(), timeout)
+        report = run_check([impl], cases, reading.config, None, True, False, Progress(), timeout)
         yield (reading := dataclasses.replace(reading, report=report))
         reading = dataclasses.replace(reading, bench=_timings(selection, reading.config, peers))
     except Exception as error:
@@ -76,6 +73,6 @@ def _timings(selection: Selection, config: Config, peers: bool) -> Bench | None:
     impl, op = selection.impl, selection.impl.op
     rivals = [each for each in op if peers and each.is_peer]
     if not torch.cuda.is_available():
-        return _recorded.recorded_bench([impl, *rivals], [selection.case], op.cache)
+        return recorded_bench([impl, *rivals], [selection.case], op.cache)
     chosen = [Impl(op, CHOSEN, functools.partial(impl.function, **config))] if selection.config else []
-    return _bench.bench([impl, *chosen, *rivals], [selection.case], op.cache, _bench.ROUNDS, True, Progress())
+    return run_bench([impl, *chosen, *rivals], [selection.case], op.cache, ROUNDS, True, Progress())

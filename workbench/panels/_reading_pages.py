@@ -1,11 +1,10 @@
 """What the tuner says of the chosen config."""
 
-from .._cases import label, plain
+from ..common import paired_ratio
+from ..declaring import label, plain
 from ..timing import Bench
-from ..timing._statistics import paired_ratio
 from ..tuning import Sweep
-from ..views import _checks, _timings
-from ..views._page import Page, microseconds
+from ..views import NONE_RECORDED, Page, bench_page, check_page, microseconds
 from ._reading import CHOSEN, Reading
 
 # Of the chosen case alone: others may have passed where it was not run.
@@ -24,17 +23,17 @@ def pages(impl: str, reading: Reading, recorded: Sweep | None) -> list[Page]:
         return [Page("Rejected", [subject, reading.error])]
     if reading.report is None:
         return [Page("Checking…", [subject])]
-    check = _checks.page(reading.report)
+    check = check_page(reading.report)
     verdict = next(_VERDICTS[o.status] for o in reading.report.outcomes if o.case == plain(reading.case))
     result = [Page(verdict, [subject, *(str(line).strip() for line in check.blocks), _compiled(reading)])]
     if not reading.is_done:
         return [*result, Page("Timing…")]
     if reading.bench is None:
-        return [*result, Page("Timings", [_in_sweep(reading, recorded) or _timings.NONE_RECORDED])]
+        return [*result, Page("Timings", [_in_sweep(reading, recorded) or NONE_RECORDED])]
     summary = [_in_sweep(reading, recorded)] if reading.bench.recorded else []
     return [
         *result,
-        Page("Timings", [_against_incumbent(impl, reading.bench), *summary, *_timings.page(reading.bench).blocks]),
+        Page("Timings", [_against_incumbent(impl, reading.bench), *summary, *bench_page(reading.bench).blocks]),
     ]
 
 

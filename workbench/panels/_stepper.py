@@ -5,12 +5,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from ..stepping import Trace
-from ..views import _traces
+from ..views import StepView, trace_heading
 
 
 class Stepper(widgets.VBox):
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._view = trace, _traces.StepView(trace)
+        self._trace, self._view = trace, StepView(trace)
         start = trace.position if trace.position is not None else len(trace.steps) - 1 if trace.fault else 0
         self.slider = widgets.IntSlider(start, 0, len(trace.steps) - 1, description="step", layout={"flex": "1"})
         self.slider.style.description_width = "initial"
@@ -20,7 +20,7 @@ class Stepper(widgets.VBox):
         self.shown = widgets.HTML(self._view.html(start))
         self.slider.observe(self._show, "value")
         controls = widgets.HBox([self.back, self.into, self.over, self.slider])
-        super().__init__([widgets.HTML(_traces.heading(trace).html()), controls, self.shown])
+        super().__init__([widgets.HTML(trace_heading(trace).html()), controls, self.shown])
         self.add_class("wb-stepper")
 
     @staticmethod

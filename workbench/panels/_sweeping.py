@@ -10,17 +10,14 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 import torch
 
-from .. import _recorded
-from .._cases import label
-from .._progress import Progress
-from ..isolation._turns import Cancelled, give_way, gpu_turn
-from ..tuning import Sweep, SweepFailed, _sweep
-from ..tuning._result import Trial
-from ..tuning._store import Store
-from ..views import _live_map, _sweeps
-from ..views._page import Page
+from ..common import Progress
+from ..declaring import label
+from ..isolation import Cancelled, give_way, gpu_turn
+from ..storage import recorded_trials
+from ..tuning import Store, Sweep, SweepFailed, Trial, make_plan, run_sweep
+from ..views import Page, draw_map, empty_map, map_caption, rejections, winners
 from ._choices import Selection
-from ._lane import Lane
+from ._job_queue import JobQueue
 from ._reading import explained
 
 _SECONDS_BETWEEN_DRAWINGS = 0.3
@@ -52,7 +49,7 @@ class Sweeping(widgets.VBox):
     def __init__(self, store: Store, on_pick: Callable[[Trial], None], **plan: Any) -> None:
         self._store, self._plan, self._on_pick = store, plan, on_pick
         self._runs: dict[str, _Run] = {}
-        self._drawing, self.lane = threading.RLock(), Lane()
+        self._drawing, self.lane = threading.RLock(), JobQueue()
         self._running: _Run | None = None
         self._cells: dict[tuple[str, str], Trial] = {}
         self.start = widgets.Button(description="Start sweep", button_style="primary")
@@ -61,7 +58,7 @@ class Sweeping(widgets.VBox):
         self.path = widgets.Text(placeholder="a folder or .json file; by default, your tuned tables")
         self.path.layout.width = "340px"
         self.status, self.exported, self.outcome = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self.figure = go.FigureWidget(_live_map.empty())
+        self.figure = go.FigureWidget(empty_map())
         self.figure._config = self.figure._config | {"displayModeBar": False}
         self._frame = widgets.Box([self.figure], layout={"display": "block"})
         self.start.on_click(lambda _: self._start())
@@ -76,7 +73,7 @@ class Sweeping(widgets.VBox):
         with self._drawing:
             self._selection = selection
             self._run = self._runs.setdefault(f"{impl.name} {label(sizeless)}", _Run(self._draw))
-            self.recorded = None if torch.cuda.is_available() else _recorded.recorded_trials(impl, sizeless)
+            self.recorded = None if torch.cuda.is_available() else recorded_trials(impl, sizeless)
             self._draw()
 
     @property
@@ -94,8 +91,8 @@ class Sweeping(widgets.VBox):
     def _sweep(self, selection: Selection, run: _Run) -> None:
         try:
             with gpu_turn():
-                plan = _sweep.make_plan([selection.impl], cache=selection.impl.op.cache, **self._plan)
-                run.result = _sweep.sweep(
+                plan = make_plan([selection.impl], cache=selection.impl.op.cache, **self._plan)
+                run.result = run_sweep(
                     plan, selection.cases, self._store, fresh=False, budget=None, on_ray=False, progress=run
                 )
             run.state = "finished"
@@ -130,14 +127,14 @@ class Sweeping(widgets.VBox):
             self.start.description = "Resume sweep" if run.state == "stopped" else "Start sweep"
             self.start.disabled, self.stop.disabled = self._running is not None, self._running is None
             self.export.disabled = self._exportable() is None
-            caption = _live_map.caption(trials, run.result, self.recorded, self._plan["timer"] is not None)
+            caption = map_caption(trials, run.result, self.recorded, self._plan["timer"] is not None)
             self.status.value = self.page().html() + Page("", [caption]).html()
             recorded = self.recorded.trials if self.recorded else []
-            self._cells = _live_map.draw(self.figure, trials, recorded, self._selection.size)
+            self._cells = draw_map(self.figure, trials, recorded, self._selection.size)
             self._frame.layout.display = "block" if self._cells else "none"
             shown = run.result if run.result and run.result.best else self.recorded
-            blocks = _sweeps.winners(shown, "Measured" if shown is run.result else "Recorded") if shown else []
-            self.outcome.value = Page("", blocks).html() + _live_map.rejections(trials or recorded)
+            blocks = winners(shown, "Measured" if shown is run.result else "Recorded") if shown else []
+            self.outcome.value = Page("", blocks).html() + rejections(trials or recorded)
 
     def _pick(self, points: Any) -> None:
         if points.xs and (trial := self._cells.get((str(points.xs[0]), str(points.ys[0])))):

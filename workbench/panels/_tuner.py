@@ -5,18 +5,15 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from .._op import Impl
+from ..common import live_view
+from ..declaring import Impl
 from ..isolation import gpu_turn
-from ..tuning import Sweep
-from ..tuning._result import Trial
-from ..tuning._space import refuse_if_huge
-from ..tuning._store import Store
-from ..tuning._sweep_timer import CustomTimer
-from ..views._page import Page
-from . import _reading_pages, live_view
+from ..tuning import CustomTimer, Store, Sweep, Trial, refuse_if_huge
+from ..views import Page
 from ._choices import Choices, Selection
-from ._lane import Lane
+from ._job_queue import JobQueue
 from ._reading import Reading, readings
+from ._reading_pages import pages
 from ._sweeping import Sweeping
 
 _STYLE = """<style>
@@ -44,7 +41,7 @@ class Tuner:
         for impl in impls:
             refuse_if_huge(impl)
         self._op, self._peers, self._timeout = impls[0].op, peers, timeout
-        self._lane, self._showing = Lane(), threading.Lock()
+        self._lane, self._showing = JobQueue(), threading.Lock()
         self._choices = Choices(impls, narrow, self._refresh)
         self._sweeping = Sweeping(store, self._pick, timer=timer, timeout=timeout)
         self._verdict, self._assembly = widgets.HTML(), widgets.HTML()
@@ -120,7 +117,7 @@ class Tuner:
         return Page(f"Tuner of {self._op.name}")
 
     def _verdict_pages(self) -> list[Page]:
-        return _reading_pages.pages(self._selection.impl.name, self._reading, self._sweeping.recorded)
+        return pages(self._selection.impl.name, self._reading, self._sweeping.recorded)
 
     def _pages(self) -> list[Page]:
         return [self._title(), *self._verdict_pages(), self._sweeping.page()]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import serving_kernels
 
-from ._own_ops import DECLARATION, shadowed_module
+from ..declaring import DECLARATION, shadowed_module
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _CONTRIB = "kernels/serving_kernels/contrib"
@@ -36,17 +36,17 @@ _CHECKOUT = _Layout(
         f"{_CONTRIB}/$name/__init__.py": "checkout/public.py",
         f"{_CONTRIB}/$name/reference.py": "reference.py",
         f"{_CONTRIB}/$name/triton_impl.py": "checkout/triton_impl.py",
-        "workbench/ops/$name.py": "declaration.py",
+        "workbench/builtin_ops/$name.py": "declaration.py",
         "tests/serving_kernels/contrib/test_$name.py": "test.py",
         "notebooks/contrib/$name.ipynb": "notebook.ipynb",
     },
     {
-        "declaration_imports": "\nimport workbench as wb\n"
-        "from serving_kernels.contrib import $name as public\n"
-        "from serving_kernels.contrib.$name import reference, triton_impl",
+        "declaration_imports": "\nfrom serving_kernels.contrib import $name as public\n"
+        "from serving_kernels.contrib.$name import reference, triton_impl\n\n"
+        "from ..declaring import grid, op",
         "test_imports": "\nimport workbench as wb\n"
         "from serving_kernels.contrib.$name import $name\n"
-        "from workbench.ops.$name import $name as op",
+        "from workbench.builtin_ops.$name import $name as op",
     },
 )
 _FOLDER = _Layout(
@@ -61,7 +61,7 @@ _FOLDER = _Layout(
         "$name/$name.ipynb": "notebook.ipynb",
     },
     {
-        "declaration_imports": "import workbench as wb\n\nfrom . import public, reference, triton_impl",
+        "declaration_imports": "from workbench import grid, op\n\nfrom . import public, reference, triton_impl",
         "test_imports": "import workbench as wb\n\nfrom . import $name\nfrom .workbench_op import $name as op",
     },
 )
@@ -135,7 +135,9 @@ def next_steps(plan: Plan) -> list[str]:
 
 
 def _is_checkout(folder: Path) -> bool:
-    return all((folder / package / "__init__.py").is_file() for package in ("kernels/serving_kernels", "workbench/ops"))
+    return all(
+        (folder / package / "__init__.py").is_file() for package in ("kernels/serving_kernels", "workbench/builtin_ops")
+    )
 
 
 def _template(name: str) -> str:

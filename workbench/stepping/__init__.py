@@ -1,6 +1,4 @@
 """Run one program of a Triton kernel in the interpreter, and keep what each line did."""
 
-from ._result import Trace
-from ._trace import trace
-
-__all__ = ["Trace", "trace"]
+from ._launches import trace_call
+from ._result import Access, Layout, Pointers, Step, Trace

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 
 from serving_kernels import runtime
-from serving_kernels.runtime import _redirect
-from serving_kernels.runtime._bounds import OutOfBounds
-from serving_kernels.runtime._interpreter import Programs
+from serving_kernels.tooling import Diversion, OutOfBounds, Programs, launches_to
 
 from ._recorder import Recorder
 from ._result import Layout, Trace
@@ -49,7 +47,7 @@ def trace_call(call: Callable[[], Any], launch: int | str, program: tuple[int, .
         programs.run(programs.indices())
 
     try:
-        with _redirect.launches_to(_redirect.Diversion(lambda _: True, handle)), torch.no_grad():
+        with launches_to(Diversion(lambda _: True, handle)), torch.no_grad():
             call()
     except _Done:
         return dataclasses.replace(found[0], launches=tuple(seen))

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from serving_kernels.runtime._arithmetic import widened
-from serving_kernels.runtime._bounds import Bounds
+from serving_kernels.tooling import Bounds, widened
 
 from ._result import OTHER_MEMORY, Access, Pointers
 

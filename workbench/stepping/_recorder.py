@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from serving_kernels.runtime._interpreter import Programs, flattened, written_function
+from serving_kernels.tooling import Programs, flattened, written_function
 
 from ._plain import accesses, plain_value
 from ._result import Access, Pointers, Source, Step

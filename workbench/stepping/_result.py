@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._shown import Shown
+from ..common import Shown, live_view, perform
 
 # Stands for the tensor of pointers that belong to no one argument. Their offsets are then addresses.
 OTHER_MEMORY = "other memory"
@@ -80,8 +80,6 @@ class Trace(Shown):
     notes: tuple[str, ...] = ()
     position: int | None = None
 
-    _view = "_traces"
-
     def at(self, step: int | str) -> "Trace":
         """The same trace, shown at a step: by its index, or the first whose statement contains that text."""
         if isinstance(step, str):
@@ -100,12 +98,8 @@ class Trace(Shown):
 
     def widget(self) -> Any:
         """The slider and its views, which a notebook shows by itself."""
-        from ..panels._stepper import Stepper
-
-        return Stepper(self)
+        return perform("widget", self)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """Beside the text and the HTML, which remain for a saved notebook."""
-        from ..panels import live_view
-
         return live_view(self.widget())

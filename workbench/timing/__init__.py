@@ -1,6 +1,7 @@
 """Time kernels of a few microseconds, and say how sure the comparison is."""
 
+from ._bench import ROUNDS, Timer, bytes_moved, run_bench
+from ._floors import Floors
+from ._graph_timer import GraphTimer
 from ._launches import count_launches
-from ._result import Bench
-
-__all__ = ["Bench", "count_launches"]
+from ._result import Bench, Candidate, Timing

@@ -6,21 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from .._cases import Case, label, plain
-from .._fingerprint import fingerprint, source_of
-from .._graphs import CaptureError
-from .._machine import version_of
-from .._op import Impl, Inputs, Op
-from .._progress import Progress
-from .._tensors import tensors_in
-from ..checking import Mismatch
-from ..checking._check import TIMEOUT, Runner, examine
-from ..checking._examiner import Examiner
+from serving_kernels.graphs import CaptureError
+
+from ..checking import TIMEOUT, Checker, Mismatch, Runner, check_case
+from ..common import Progress, interleaved, tensors_in, version_of
+from ..declaring import Case, Impl, Inputs, Op, label, plain, timed_source
 from ..isolation import InProcess, Worker, WorkerLost
 from ._floors import Floors, measure_floors
+from ._graph_timer import GraphTimer
 from ._launches import count_launches
-from ._result import Bench, Entrant, Timing
-from ._rig import Rig, interleaved
+from ._result import Bench, Candidate, Timing
 
 ROUNDS = 21
 _CAPTURES = 3
@@ -34,7 +29,7 @@ def bytes_moved(op: Op, inputs: Inputs) -> int:
     return sum(tensor.nbytes for tensor in (given | returned).values())
 
 
-class Timer(Examiner):
+class Timer(Checker):
     """The worker's side of a benchmark or a sweep."""
 
     def floors(self) -> Floors:
@@ -47,11 +42,11 @@ class Timer(Examiner):
             return reason, ""
         return None, version_of(impl.requires) if impl.requires else ""
 
-    def rig(self, case: Case, cache: str) -> Rig:
+    def rig(self, case: Case, cache: str) -> GraphTimer:
         expected = self.trials(case).expected
         updated = [name for name in expected.written if name not in expected.overwritten]
         returned_bytes = sum(expected.native[name].nbytes for name in expected.returned)
-        return Rig(functools.partial(self.inputs, case), cache, updated, returned_bytes)
+        return GraphTimer(functools.partial(self.inputs, case), cache, updated, returned_bytes)
 
     def forget(self) -> None:
         super().forget()
@@ -80,17 +75,12 @@ class Timer(Examiner):
         ]  # fmt: skip
 
 
-def timed_source(impl: Impl) -> str:
-    """Changes with anything that could change the implementation's time on a given case."""
-    return fingerprint(source_of(impl), fingerprint(impl.op.inputs))
-
-
 def _colour(impl: Impl) -> int:
     siblings = [other.name for other in impl.op if other.is_peer == impl.is_peer]
     return siblings.index(impl.name) if impl.name in siblings else len(siblings)
 
 
-def bench(
+def run_bench(
     impls: Sequence[Impl], cases: list[Case], cache: str, rounds: int, isolate: bool, progress: Progress
 ) -> Bench:
     timer = Timer(impls)
@@ -101,7 +91,7 @@ def bench(
             if missing:
                 left_out.append(f"{impl.name}: {missing}")
             else:
-                entrants.append(Entrant(impl.name, impl.is_peer, source, _colour(impl)))
+                entrants.append(Candidate(impl.name, impl.is_peer, source, _colour(impl)))
         machine, floors = runner.call("machine"), runner.call("floors")
         progress.expect(len(cases))
         for case in cases:
@@ -113,7 +103,7 @@ def bench(
 
 
 def _admit(
-    runner: Runner, entrants: list[Entrant], case: Case, left_out: list[str]
+    runner: Runner, entrants: list[Candidate], case: Case, left_out: list[str]
 ) -> tuple[dict[str, int], dict[str, str]]:
     """The launch counts of those that can be timed, and the faults of peers.
 
@@ -124,7 +114,7 @@ def _admit(
         name = entrant.name
         try:
             try:
-                outcome = examine(runner, name, case, {}, thorough=False)
+                outcome = check_case(runner, name, case, {}, thorough=False)
                 if outcome.status != "passed":
                     left_out.append(f"{name} at {label(case)}: {outcome.reason}")
                     continue

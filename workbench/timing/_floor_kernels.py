@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from serving_kernels.runtime._triton_kernels import await_previous_kernel
+from serving_kernels.tooling import await_previous_kernel
 
 
 @triton.jit

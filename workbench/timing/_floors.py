@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ._rig import Rig, interleaved
+from ..common import interleaved
+from ._graph_timer import GraphTimer
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ def measure_floors() -> Floors:
 
 
 def _fastest(kernel: Any, nbytes: int, cache: str, blocks: Sequence[int] = (1024, 4096, 8192)) -> float:
-    from serving_kernels.runtime._triton_kernels import launch_options
+    from serving_kernels.tooling import launch_options
 
     def launch(x: torch.Tensor, block: int) -> None:
         kernel[(x.numel() // block,)](x, block, **launch_options(True, x.device))
 
-    rig = Rig(lambda _: {"x": torch.rand(nbytes // 4, dtype=torch.float32, device="cuda")}, cache)
+    rig = GraphTimer(lambda _: {"x": torch.rand(nbytes // 4, dtype=torch.float32, device="cuda")}, cache)
     samplers = [rig.sampler(functools.partial(launch, block=block)) for block in blocks]
     return min(map(statistics.median, interleaved(samplers, rounds=7)))

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from serving_kernels import runtime
+from serving_kernels.tooling import TorchDispatchMode
 
-from .._graphs import capture
-from .._tensors import tensors_in
+from ..common import capture, tensors_in
 
 
 def count_launches(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:

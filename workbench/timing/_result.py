@@ -5,11 +5,9 @@ import statistics
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._cases import label
-from .._machine import Machine
-from .._shown import Saved
+from ..common import Machine, Ratio, Saved, paired_ratio, perform, unpaired_ratio
+from ..declaring import label
 from ._floors import Floors
-from ._statistics import Ratio, paired_ratio, unpaired_ratio
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +17,7 @@ _AT_FLOOR = 1.1
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     """`source` is a hash of our code, or a peer's version. `colour` is its place among its op's own or peers."""
 
     name: str
@@ -62,12 +60,10 @@ class Bench(Saved):
     machine: Machine
     cache: str
     floors: Floors | None = None
-    entrants: list[Entrant] = field(default_factory=list)
+    entrants: list[Candidate] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     recorded: bool = False
-
-    _view = "_timings"
 
     def _samples(self, timing: Timing) -> list[float]:
         return timing.cold if self.cache == "cold" else timing.warm
@@ -149,6 +145,4 @@ class Bench(Saved):
 
     def plot(self, *, roofline: bool = False) -> Any:
         """A plotly figure of time against size, or of bandwidth against bytes moved."""
-        from ..views import _figures
-
-        return _figures.bench(self, roofline)
+        return perform("plot", self, roofline)

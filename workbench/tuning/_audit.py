@@ -6,19 +6,13 @@ from typing import Any
 
 import torch
 
-from serving_kernels.runtime._table_format import Entry, read_table
-from serving_kernels.runtime._tables import table_paths
+from serving_kernels.tooling import Entry, read_table, table_paths
 
-from .._cases import Case, distinct, label, narrowed, plain
-from .._fingerprint import is_source_of
-from .._machine import Machine, this_machine
-from .._memory import is_out_of_memory, says_out_of_memory
-from .._op import Impl, Op
-from .._progress import Progress
-from .._shown import Shown
-from ..checking._check import check
+from ..checking import run_check
+from ..common import Machine, Progress, Shown, is_out_of_memory, says_out_of_memory, this_machine
+from ..declaring import Case, Impl, Op, distinct, is_source_of, label, narrowed, plain
 from ._result import Sweep, SweepFailed
-from ._sweep import default_store, make_plan, sweep
+from ._sweep import default_store, make_plan, run_sweep
 from ._sweep_timer import CustomTimer
 
 # A table allows itself 2%, and two runs differ by about as much again.
@@ -45,8 +39,6 @@ class Audit(Shown):
     timed: bool
     findings: list[Finding]
 
-    _view = "_audits"
-
     @property
     def ok(self) -> bool:
         return not self.findings
@@ -59,7 +51,7 @@ class _Subject:
     case: Case
 
 
-def audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | None = None) -> Audit:
+def run_audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | None = None) -> Audit:
     machine = this_machine()
     paths = [table] if table else table_paths(op.name, machine.arch)
     timed = torch.cuda.is_available() or timer is not None
@@ -110,7 +102,7 @@ def _wrong(op: Op, subjects: list[_Subject], progress: Progress) -> list[Finding
     for group in by_config.values():
         cases = distinct([*(subject.case for subject in group), *op.checks])
         try:
-            check([group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress)
+            run_check([group[0].impl], cases, group[0].entry.config, None, torch.cuda.is_available(), True, progress)
         except Exception as error:
             if is_out_of_memory(error):  # says nothing about the entry
                 raise torch.OutOfMemoryError(f"cannot audit {group[0].entry.origin}: {error}") from error
@@ -126,7 +118,7 @@ def _beaten(op: Op, subjects: list[_Subject], timer: CustomTimer | None, progres
     def swept(those: list[_Subject], fresh: bool) -> list[Finding]:
         cases, store = distinct(subject.case for subject in those), default_store(op.name)
         try:
-            result = sweep(plan, cases, store, fresh=fresh, budget=None, on_ray=False, progress=progress)
+            result = run_sweep(plan, cases, store, fresh=fresh, budget=None, on_ray=False, progress=progress)
         except SweepFailed as failure:
             result = failure.sweep
         return [finding for subject in those if (finding := _compare(subject, subjects, result))]

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .._inputs import small_cases
-from .._machine import Machine
+from ..common import Machine
+from ..declaring import small_cases
 from ..isolation import dumps
 from ._searcher import Plan, Searcher
 from ._store import Record

@@ -1,13 +1,13 @@
 """What a sweep found."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._cases import label
-from .._machine import Machine
-from .._shown import Saved
+from ..common import Machine, Saved, perform
+from ..declaring import label
+from ._tables import merge_into_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,8 +51,6 @@ class Sweep(Saved):
     seconds: float = 0.0
     recorded: "Sweep | None" = None
 
-    _view = "_sweeps"
-
     @property
     def best(self) -> list[Trial]:
         """The winner of each case; empty if nothing was timed."""
@@ -78,9 +76,7 @@ class Sweep(Saved):
 
     def plot(self) -> Any:
         """A plotly heat map of each config's time, relative to the best of its case."""
-        from ..views import _figures
-
-        return _figures.sweep(self)
+        return perform("plot", self)
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the tuned table, keeping an existing one's entries for other cases, and return its path.
@@ -88,9 +84,18 @@ class Sweep(Saved):
         By default it goes where `backend="auto"` looks first. A `path` that does not end in .json is a
         folder of tables, such as the one that `$SERVING_KERNELS_TABLES` names.
         """
-        from ._tables import export
-
-        return export(self, path)
+        if not self.best:
+            hint = " The recorded sweep can be exported instead: sweep.recorded.export()." if self.recorded else ""
+            raise ValueError(f"this sweep of {self.op} timed nothing, which takes a GPU, so it has no table.{hint}")
+        for name in self.not_storable:
+            raise ValueError(f"a table holds only numbers, text and booleans, but {name} has other values")
+        run = asdict(self.machine) | {"timer": self.timer, "cache": self.cache, "sources": self.sources}
+        entries = [
+            dict(case=self.table_cases[label(t.case)], backend=t.impl, config=t.config, us=t.us, swept=t.case)  # noqa: C408
+            for t in self.trials
+            if t.in_table
+        ]
+        return merge_into_table(self.op, run, entries, path)
 
 
 class SweepFailed(RuntimeError):

@@ -11,14 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._cases import Case, Config, label, plain
-from .._fingerprint import exact_fingerprint
-from .._machine import Machine
-from .._op import Impl
-from ..checking._check import compile_ahead, examine, small_cases_in
+from ..checking import check_case, compile_ahead, small_cases_in
+from ..common import Machine
+from ..declaring import Case, Config, Impl, exact_fingerprint, label, plain
 from ..isolation import CompilePool, Worker
-from ._finalists import Candidate, Field, Runner, identity
 from ._rejection import rejection
+from ._shortlist import Candidate, Field, Runner, identity
 from ._space import configs
 from ._store import Record
 from ._sweep_timer import CustomTimer, SweepTimer
@@ -120,7 +118,7 @@ class Searcher(contextlib.ExitStack):
         try:
             if self.machine.card is None:
                 self._worker.call("compile", name, case, config, timeout=timeout)
-            outcome = examine(self._worker, name, case, config, thorough=False, limited=limited, timeout=timeout)
+            outcome = check_case(self._worker, name, case, config, thorough=False, limited=limited, timeout=timeout)
             if outcome.status == "unsupported":
                 return {"status": "rejected", "cause": "unsupported", "reason": outcome.reason}
             if outcome.status != "passed" or not self._is_timed:
@@ -187,7 +185,7 @@ class Searcher(contextlib.ExitStack):
         plan = self._plan
         self._worker.call("prepare", case)
         try:
-            examine(self._worker, candidate[0], case, candidate[1], thorough=plan.thorough, timeout=plan.timeout * 4)
+            check_case(self._worker, candidate[0], case, candidate[1], thorough=plan.thorough, timeout=plan.timeout * 4)
         except Exception as error:
             return rejection(error, plan.timeout)
         return {"status": "passed"}

@@ -7,8 +7,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from .._cases import Case, Config, distinct
-from .._op import Impl
+from ..declaring import Case, Config, Impl, distinct
 
 MOST_CONFIGS = 10_000
 

@@ -7,16 +7,25 @@ from typing import Any
 
 from serving_kernels import runtime
 
-from .._cases import Case, Config, distinct, label, plain
-from .._fingerprint import exact_fingerprint, fingerprint, source_of, specification_of
-from .._op import Impl
-from .._progress import Progress
+from ..common import Progress
+from ..declaring import (
+    Case,
+    Config,
+    Impl,
+    distinct,
+    exact_fingerprint,
+    fingerprint,
+    label,
+    plain,
+    source_of,
+    specification_of,
+)
 from ._executors import Here, Job, OnRay
-from ._finalists import Candidate, identity
+from ._ranking import Ranking
 from ._result import Sweep, SweepFailed
 from ._searcher import Plan
+from ._shortlist import Candidate, identity
 from ._space import refuse_if_huge
-from ._standings import Standings
 from ._store import Record, Store
 from ._sweep_timer import CustomTimer
 
@@ -50,17 +59,17 @@ class _Run:
         self._known = {} if fresh else {k: r for k, r in store.read().items() if not r.get("transient")}
         self._from_before = dict(self._known)
         self.reused: set[str] = set()
-        self.standings = Standings()
+        self.ranking = Ranking()
         self.table_cases: dict[str, dict[str, Any]] = {}
 
     def __call__(self, jobs: list[Job]) -> None:
         for record in self._executor.run(jobs, self._known, self._deadline):
-            self.standings.add(record)
+            self.ranking.add(record)
             if record["kind"] == "agenda":
                 self.table_cases[label(record["case"])] = record["table_case"]
                 self._progress.expect(len(record["candidates"]))
                 for candidate in record["candidates"]:
-                    self._progress.note(self.standings.so_far(record["case"], candidate))
+                    self._progress.note(self.ranking.so_far(record["case"], candidate))
             else:
                 self._keep(record)
 
@@ -71,12 +80,12 @@ class _Run:
             self._store.append(record)
         if record["kind"] == "trial":
             self._progress.advance()
-            self._progress.note(self.standings.so_far(record["case"], (record["impl"], record["config"])))
+            self._progress.note(self.ranking.so_far(record["case"], (record["impl"], record["config"])))
             if self._from_before.get(key) == record:
                 self.reused.add(key)
 
 
-def sweep(
+def run_sweep(
     plan: Plan, cases: list[Case], store: Store, *, fresh: bool, budget: float | None, on_ray: bool, progress: Progress
 ) -> Sweep:
     started, op = time.monotonic(), plan.impls[0].op
@@ -85,23 +94,23 @@ def sweep(
         swept = executor.small_cases(cases) if on_cpu else cases
         awkward = executor.small_cases(op.checks) if on_cpu and op.checks else op.checks
         run = _Run(executor, store, fresh, started + (budget or math.inf), progress)
-        standings = run.standings
+        ranking = run.ranking
         while True:
             # Without a GPU only the first case is interpreted whatever it costs.
-            run([("search", (case, set(standings.barred()), on_cpu and i > 0)) for i, case in enumerate(swept)])
-            while not standings.has_barred_finalist() and (due := _unverified(standings, swept, awkward)):
+            run([("search", (case, set(ranking.barred()), on_cpu and i > 0)) for i, case in enumerate(swept)])
+            while not ranking.has_barred_finalist() and (due := _unverified(ranking, swept, awkward)):
                 run([("verify", (due,))])
-            if not standings.has_barred_finalist():
+            if not ranking.has_barred_finalist():
                 break
 
-    configs = [config for _, config in standings.candidates.values()]
+    configs = [config for _, config in ranking.candidates.values()]
     result = Sweep(
         op.name,
         executor.machine,
         plan.timer_name,
         plan.cache,
         sources={impl.name: source_of(impl) for impl in plan.impls},
-        trials=standings.trials(list(map(label, swept))),
+        trials=ranking.trials(list(map(label, swept))),
         table_cases=run.table_cases,
         too_large=[plain(case) for case in cases if case not in swept],
         not_storable=sorted({k for config in configs for k, value in plain(config).items() if value != config[k]}),
@@ -113,16 +122,16 @@ def sweep(
     return result
 
 
-def _unverified(standings: Standings, swept: list[Case], awkward: list[Case]) -> list[tuple[Case, list[Candidate]]]:
+def _unverified(ranking: Ranking, swept: list[Case], awkward: list[Case]) -> list[tuple[Case, list[Candidate]]]:
     """Each config that would ship, on the op's awkward cases and on those that it won."""
     # After one failure others are likely, and finding them one final at a time would be slow.
-    any_failed = any(verdict["status"] == "rejected" for verdict in standings.verdicts.values())
-    trials = standings.trials(list(map(label, swept)))
+    any_failed = any(verdict["status"] == "rejected" for verdict in ranking.verdicts.values())
+    trials = ranking.trials(list(map(label, swept)))
     chosen = [t for t in trials if t.is_winner or t.in_table or (any_failed and t.status == "confirmed")]
     due = []
     for case in distinct([*awkward, *swept]):
         keys = dict.fromkeys(identity(t.impl, t.config) for t in chosen if case in awkward or t.case == plain(case))
-        if candidates := [standings.candidates[key] for key in keys if (key, label(case)) not in standings.verdicts]:
+        if candidates := [ranking.candidates[key] for key in keys if (key, label(case)) not in ranking.verdicts]:
             due.append((case, candidates))
     return due
 

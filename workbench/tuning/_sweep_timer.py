@@ -8,10 +8,9 @@ import torch
 
 from serving_kernels import runtime
 
-from .._cases import Case, Config, plain
-from .._op import Impl
-from ..timing._bench import Timer
-from ..timing._rig import Rig, Sampler, interleaved
+from ..common import Sampler, interleaved
+from ..declaring import Case, Config, Impl, plain
+from ..timing import GraphTimer, Timer
 
 # Takes a call without arguments and its config, and returns microseconds.
 CustomTimer = Callable[[Callable[[], object], Config], float]
@@ -24,7 +23,7 @@ class SweepTimer(Timer):
     def __init__(self, impls: Sequence[Impl], cache: str, custom: CustomTimer | None) -> None:
         super().__init__(impls)
         self._cache, self._custom = cache, custom
-        self._rig: Rig | None = None
+        self._rig: GraphTimer | None = None
         self._anchor: Sampler | None = None
 
     def card_id(self) -> str | None:

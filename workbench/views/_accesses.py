@@ -4,9 +4,9 @@ from html import escape
 
 import numpy as np
 
-from serving_kernels.runtime._spans import span
+from serving_kernels.tooling import cdiv, span
 
-from ..stepping._result import Access, Layout, Trace
+from ..stepping import Access, Layout, Trace
 from ._strips import MUTED, strip
 
 _MOST_ROWS, _MOST_COLUMNS, _PIXELS = 16, 128, 640
@@ -71,11 +71,11 @@ class Picture:
         self._start, self._end = 0, width
         if columns.size and width > _MOST_COLUMNS and 4 * (np.ptp(columns) + 1) < width:
             self._start, self._end = int(columns.min()), int(columns.max()) + 1
-        self._bin = max(1, -(-(self._end - self._start) // _MOST_COLUMNS))
+        self._bin = max(1, cdiv(self._end - self._start, _MOST_COLUMNS))
 
     def html(self, position: int, everything: bool) -> str:
         """This step's accesses are strong and earlier ones faint, unless `everything` is to be strong."""
-        cells = np.zeros((2, len(self._rows), -(-(self._end - self._start) // self._bin)), int)
+        cells = np.zeros((2, len(self._rows), cdiv(self._end - self._start, self._bin)), int)
         strayed = False
         for at, access, rows, columns, is_element in self._accesses:
             if at <= position:

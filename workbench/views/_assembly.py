@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from .._cases import label
-from ..assembling._result import Assembly, Kernel
+from ..common import handles
+from ..declaring import label
+from ..disassembly import Assembly, Kernel
 from ._assembly_source import source_html, source_text
 from ._page import Page
 
@@ -19,6 +20,7 @@ class _AssemblyPage(Page):
         return f"<div>{super().html()}{source_html(self.assembly, _distinct(self.assembly))}</div>"
 
 
+@handles("page", Assembly)
 def page(assembly: Assembly) -> Page:
     rows = [{"kernel": kernel.name} | figures(kernel) for kernel in _distinct(assembly)]
     if len(rows) < len(assembly.kernels):

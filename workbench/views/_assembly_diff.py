@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._cases import label
-from ..assembling._diff import AssemblyDiff, Change, KernelDiff
-from ..assembling._result import Assembly
+from ..common import handles
+from ..declaring import label
+from ..disassembly import Assembly, AssemblyDiff, Change, KernelDiff
 from ._assembly import figures
 from ._assembly_source import NO_LINE
 from ._page import Page, Table
@@ -14,6 +14,7 @@ _MOST_CHANGES = 40
 _MOST_OPCODES = 6
 
 
+@handles("page", AssemblyDiff)
 def page(diff: AssemblyDiff) -> Page:
     before, after = _setting(diff.before), _setting(diff.after)
     shared = {name: value for name, value in before.items() if name in after and after[name] == value}

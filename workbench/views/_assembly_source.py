@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from html import escape
 
-from ..assembling._result import Assembly, Kernel, Line
+from ..disassembly import Assembly, Kernel, Line
 from ._code import highlighted
 
 NO_LINE = "(no source line)"

@@ -1,9 +1,11 @@
 """An audit's findings."""
 
+from ..common import handles
 from ..tuning import Audit
 from ._page import Page, count
 
 
+@handles("page", Audit)
 def page(audit: Audit) -> Page:
     if not audit.tables:
         return Page(f"Audit of {audit.op}: no table for {audit.machine.arch}")

@@ -2,15 +2,14 @@
 
 import collections
 
-from .._cases import label
-from .._machine import DEFAULT_ARCH
-from ..checking import CheckReport, Mismatch
-from ..checking._layouts import AS_GIVEN, LAYOUTS
-from ..checking._report import Outcome
+from ..checking import AS_GIVEN, LAYOUTS, CheckReport, Mismatch, Outcome
+from ..common import DEFAULT_ARCH, handles
+from ..declaring import label
 from ._page import Page, count
 
 
-def page(report: CheckReport) -> Page:
+@handles("page", CheckReport)
+def check_page(report: CheckReport) -> Page:
     by_impl: dict[str, list[Outcome]] = {}
     for outcome in report.outcomes:
         by_impl.setdefault(outcome.impl, []).append(outcome)
@@ -40,6 +39,7 @@ def _summary(outcomes: list[Outcome], card: str | None) -> list[str]:
     return ["; ".join(lines), *(f"refuses {trial} ({reason})" for trial, reason in refusals.items())]
 
 
+@handles("text", Mismatch)
 def mismatch_text(mismatch: Mismatch) -> str:
     lines = [f"{mismatch.impl} is wrong: {mismatch.problem}" if mismatch.impl else mismatch.problem]
     facts = {

@@ -1,5 +1,7 @@
 """Plotly figures of benchmarks, sweeps and mismatches."""
 
+from __future__ import annotations  # plotly loads a class when it is first named, which is slow
+
 import math
 from html import escape
 from typing import Any
@@ -7,30 +9,30 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from .._cases import label
 from ..checking import Mismatch
-from ..timing import Bench
-from ..timing._result import Entrant
+from ..common import handles
+from ..declaring import label
+from ..timing import Bench, Candidate
 from ..tuning import Sweep
 from ._page import split_parameters
 from ._timings import NONE_RECORDED, provenance
 
-_OWN = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288")
+OWN_COLOURS = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288")
 _PEERS = ("#999999", "#555555", "#E69F00", "#8C564B", "#882255", "#999933")
 _MOST_CONFIGS_SHOWN = 40
 
 
-def _styled(figure: go.Figure, title: str, subtitle: str, height: int) -> go.Figure:
+def styled(figure: go.Figure, title: str, subtitle: str, height: int) -> go.Figure:
     heading = {"text": escape(title), "subtitle": {"text": escape(subtitle), "font": {"size": 11}}}
     return figure.update_layout(template="simple_white", title=heading, height=height, margin={"t": 100})
 
 
-def _empty(title: str, reason: str) -> go.Figure:
-    return _styled(go.Figure(), title, reason, 140).update_xaxes(visible=False).update_yaxes(visible=False)
+def empty_figure(title: str, reason: str) -> go.Figure:
+    return styled(go.Figure(), title, reason, 140).update_xaxes(visible=False).update_yaxes(visible=False)
 
 
-def _colour(entrant: Entrant) -> str:
-    palette = _PEERS if entrant.is_peer else _OWN
+def _colour(entrant: Candidate) -> str:
+    palette = _PEERS if entrant.is_peer else OWN_COLOURS
     return palette[entrant.colour % len(palette)]
 
 
@@ -39,9 +41,10 @@ def _size_parameter(cases: list[dict[str, Any]], varying: list[str]) -> str | No
     return max(sizes, key=lambda name: len({case[name] for case in cases}), default=None)
 
 
+@handles("plot", Bench)
 def bench(result: Bench, roofline: bool) -> go.Figure:
     if not result.timings:
-        return _empty(result.op, "Nothing could be timed." if result.machine.card else NONE_RECORDED)
+        return empty_figure(result.op, "Nothing could be timed." if result.machine.card else NONE_RECORDED)
     cases = [timing.case for timing in result.timings]
     varying, fixed = split_parameters(cases)
     size = _size_parameter(cases, varying)
@@ -67,7 +70,7 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
         figure.update_xaxes(dtick=1, exponentformat="SI")
     figure.update_yaxes(title_text="GB/s" if roofline else "microseconds a call", col=1)
     title = f"{result.op}, {result.cache}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
-    return _styled(figure, title, provenance(result), 140 + 300 * lines)
+    return styled(figure, title, provenance(result), 140 + 300 * lines)
 
 
 def _lines(result: Bench, rows: list[dict[str, Any]], size: str | None, roofline: bool) -> list[go.Scatter]:
@@ -102,10 +105,11 @@ def _bars(result: Bench, rows: list[dict[str, Any]]) -> list[Any]:
     return [*bars, go.Scatter(name="floor", x=names, y=[row["floor_us"] for row in rows], mode="lines", line=style)]
 
 
+@handles("plot", Sweep)
 def sweep(result: Sweep) -> go.Figure:
     shown = result if result.best else result.recorded
     if shown is None:
-        return _empty(result.op, NONE_RECORDED)
+        return empty_figure(result.op, NONE_RECORDED)
     varying, _ = split_parameters(trial.case for trial in shown.trials)
     fastest = {label(best.case): min(t.us for t in shown.trials if t.us and t.case == best.case) for best in shown.best}
     slowdowns: dict[str, dict[str, float]] = {}
@@ -124,12 +128,13 @@ def sweep(result: Sweep) -> go.Figure:
     title += f" (the best {len(names)} of {len(slowdowns)})" if len(names) < len(slowdowns) else ""
     subtitle = f"{'Measured' if shown is result else 'Recorded'} on {shown.machine}"
     figure = go.Figure(heat).update_yaxes(autorange="reversed", dtick=1).update_xaxes(type="category")
-    return _styled(figure, title, subtitle, 220 + 20 * len(names))
+    return styled(figure, title, subtitle, 220 + 20 * len(names))
 
 
+@handles("plot", Mismatch)
 def error_map(mismatch: Mismatch) -> go.Figure:
     if not mismatch.error_map:
-        return _empty("No map", "The fault is not in an output's elements.")
+        return empty_figure("No map", "The fault is not in an output's elements.")
     (rows, columns), patches = mismatch.shape, mismatch.error_map
     high, wide = rows / len(patches), columns / len(patches[0])
     heat = go.Heatmap(
@@ -137,4 +142,4 @@ def error_map(mismatch: Mismatch) -> go.Figure:
         colorscale=[[0, "#E8EEF2"], [1e-9, "#F6C6A8"], [1, "#D55E00"]], colorbar_title="share wrong",
     )  # fmt: skip
     figure = go.Figure(heat).update_xaxes(title_text="column").update_yaxes(title_text="row", autorange="reversed")
-    return _styled(figure, f"Errors in {mismatch.output}", mismatch.pattern or "", 320)
+    return styled(figure, f"Errors in {mismatch.output}", mismatch.pattern or "", 320)

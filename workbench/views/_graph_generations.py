@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..replaying import GenerationComparison
+from ..common import handles
+from ..graph_bench import GenerationComparison
 from ._page import Page, count
 from ._timings import NONE_RECORDED, provenance, ratio_cells
 
@@ -14,6 +15,7 @@ METRICS = {
 }
 
 
+@handles("page", GenerationComparison)
 def page(result: GenerationComparison) -> Page:
     headline, left_out = f"Timings of {result.name}", [f"Left out: {reason}" for reason in result.left_out]
     if not result.timings:

@@ -1,6 +1,7 @@
 """A comparison of graphs on and off as a table."""
 
-from ..replaying import GraphComparison
+from ..common import handles
+from ..graph_bench import GraphComparison
 from ._page import Page, microseconds
 from ._timings import NONE_RECORDED, provenance, ratio_cells
 
@@ -13,6 +14,7 @@ _VERDICTS = {
 }
 
 
+@handles("page", GraphComparison)
 def page(result: GraphComparison) -> Page:
     headline = f"Graphs of {result.name}"
     if not result.timings:

@@ -1,13 +1,14 @@
 """The heat map of a sweep that may still be running."""
 
+from __future__ import annotations  # plotly loads a class when it is first named, which is slow
+
 import math
 from html import escape
 
 import plotly.graph_objects as go
 
-from .._cases import label
-from ..tuning import Sweep
-from ..tuning._result import Trial
+from ..declaring import label
+from ..tuning import Sweep, Trial
 from ._page import Page, count, microseconds
 from ._sweeps import rejected_by_cause
 
@@ -25,7 +26,7 @@ _SCALE = [
 _MARKS = {"rejected": "rejected", "passed": "right", "compiled": "compiles", "not tried": ""}
 
 
-def empty() -> go.Figure:
+def empty_map() -> go.Figure:
     scale = [((value - _REJECTED) / (2 - _REJECTED), colour) for value, colour in _SCALE]
     heat = go.Heatmap(
         zmin=_REJECTED, zmax=2, colorscale=scale, showscale=False, xgap=2, ygap=2, texttemplate="%{text}",
@@ -38,7 +39,7 @@ def empty() -> go.Figure:
     )
 
 
-def caption(trials: list[Trial], result: Sweep | None, recorded: Sweep | None, has_own_timer: bool) -> str:
+def map_caption(trials: list[Trial], result: Sweep | None, recorded: Sweep | None, has_own_timer: bool) -> str:
     if any(trial.us for trial in trials):
         rough = "" if result else " They are rough until the sweep ends."
         said = f"Microseconds{' by your timer' * has_own_timer}, coloured from each column's best to twice that.{rough}"
@@ -72,7 +73,7 @@ def rejections(trials: list[Trial]) -> str:
     )
 
 
-def draw(
+def draw_map(
     figure: go.FigureWidget, live: list[Trial], recorded: list[Trial], size: str | None
 ) -> dict[tuple[str, str], Trial]:
     """Returns the trial of each cell, by its column's and its row's label. Times of two runs are never mixed."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from .._cases import label
+from ..declaring import label
 
 Table = list[dict[str, str]]
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .._progress import Progress
+from ..common import Progress
 
 
 class _Bar(Progress):

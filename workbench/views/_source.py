@@ -6,7 +6,7 @@ from typing import Any
 
 from serving_kernels.runtime import CudaKernel
 
-from .._op import Impl
+from ..declaring import Impl
 
 
 def show_source(kernel: Any) -> Any:

@@ -2,9 +2,9 @@
 
 import collections
 
-from .._cases import label
-from ..tuning import Sweep
-from ..tuning._result import Trial
+from ..common import handles
+from ..declaring import label
+from ..tuning import Sweep, Trial
 from ._page import Page, Table, count, microseconds, split_parameters
 from ._timings import NONE_RECORDED
 
@@ -13,6 +13,7 @@ def _name(trial: Trial) -> str:
     return f"{trial.impl}({label(trial.config)})"
 
 
+@handles("page", Sweep)
 def page(sweep: Sweep) -> Page:
     configs = {_name(trial) for trial in sweep.trials}
     rejected = {_name(trial) for trial in sweep.rejected}

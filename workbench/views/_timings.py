@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..replaying import GenerationComparison, GraphComparison
+from ..common import handles
+from ..graph_bench import GenerationComparison, GraphComparison
 from ..timing import Bench
 from ._page import Page, count, microseconds, split_parameters
 
@@ -18,7 +19,8 @@ def ratio_cells(row: dict[str, Any]) -> dict[str, str]:
     return {"ratio": f"{row['ratio']:.2f}x", "95% interval": interval, "verdict": row["verdict"]}
 
 
-def page(bench: Bench) -> Page:
+@handles("page", Bench)
+def bench_page(bench: Bench) -> Page:
     headline = f"Timings of {bench.op}"
     if not bench.timings or bench.floors is None:
         return Page(headline, [*bench.left_out] if bench.machine.card else [NONE_RECORDED])

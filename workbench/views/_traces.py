@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from html import escape
 
-from ..stepping._result import Step, Trace
+from ..common import handles
+from ..stepping import Step, Trace
 from . import _accesses, _values
 from ._code import highlighted
 from ._page import Page, count
@@ -14,7 +15,7 @@ _MOST_BLOCKS_DRAWN = 4
 _CODE = "font-family:monospace;font-size:12px;line-height:17px"
 
 
-def heading(trace: Trace) -> Page:
+def trace_heading(trace: Trace) -> Page:
     axes = max([1, *(axis + 1 for axis, size in enumerate(trace.grid) if size > 1)])
     ending = "stopped by a fault" if trace.fault else "cut short" if trace.cut else "ran to its end"
     facts = f"{count(len(trace.steps), 'step')}, in a grid of {list(trace.grid[:axes])}."
@@ -44,7 +45,7 @@ class _TracePage:
         end = len(trace.steps) if trace.position is None else trace.position + 1
         start = max(0, end - _MOST_STEPS_LISTED)
         lines = [
-            heading(trace).text(),
+            trace_heading(trace).text(),
             *([f"Steps 0 to {start - 1} are in .steps, or see .at(step)."] if start else []),
         ]
         for position, step in enumerate(trace.steps[start:end], start):
@@ -58,10 +59,10 @@ class _TracePage:
     def html(self) -> str:
         trace, is_overview = self.trace, self.trace.position is None and not self.trace.fault
         position = len(trace.steps) - 1 if trace.position is None else trace.position
-        return heading(trace).html() + StepView(trace).html(position, is_overview)
+        return trace_heading(trace).html() + StepView(trace).html(position, is_overview)
 
 
-page = _TracePage
+handles("page", Trace)(_TracePage)
 
 
 class StepView:

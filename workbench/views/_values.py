@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..stepping._result import Pointers
+from serving_kernels.tooling import cdiv
+
+from ..stepping import Pointers
 from ._strips import MUTED, strip
 
 _MOST_IN_TABLE = 8, 16
@@ -83,7 +85,7 @@ def _table(matrix: np.ndarray) -> str:
 
 
 def _heat_map(matrix: np.ndarray) -> str:
-    high, wide = (-(-size // most) for size, most in zip(matrix.shape, _MOST_IN_MAP, strict=True))
+    high, wide = (cdiv(size, most) for size, most in zip(matrix.shape, _MOST_IN_MAP, strict=True))
     padded = np.pad(matrix, [(0, -size % by) for size, by in zip(matrix.shape, (high, wide), strict=True)], "edge")
     patches = (
         padded.reshape(len(padded) // high, high, -1, wide).swapaxes(1, 2).reshape(len(padded) // high, -1, high * wide)

@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import _arguments as check
+from ..runtime import arguments as check
 
 
 def same_tokens(hidden_states: torch.Tensor, gating_output: torch.Tensor) -> None:

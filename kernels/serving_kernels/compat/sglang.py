@@ -4,11 +4,11 @@ import functools
 
 import torch
 
-from .. import _arguments as check
-from ..moe.align import align_blocks
-from ..moe.align._types import MOST_EXPERTS
+from ..moe.align import MOST_EXPERTS, align_blocks
 from ..moe.postprocess import PostProcess
 from ..moe.route import topk_route
+from ..runtime import arguments as check
+from ..runtime.sizes import cdiv
 from ._alignment import resized
 from ._routing import biased_logits, same_tokens, shaped, unit_stride
 
@@ -164,7 +164,7 @@ def moe_align_block_size(
         alignment = align_blocks(topk_ids, num_experts, block_size)
 
     length = count * block_size if count < buckets else count + buckets * (block_size - 1)
-    slots, experts = resized(alignment, -(-length // 4) * 4, block_size, filler=count)
+    slots, experts = resized(alignment, cdiv(length, 4) * 4, block_size, filler=count)
     total = alignment.padded_count
     if return_inactive_prefix_count:
         total = torch.cat([total, (experts == 0).sum(0, keepdim=True, dtype=torch.int32)])

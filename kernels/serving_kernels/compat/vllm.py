@@ -2,10 +2,11 @@
 
 import torch
 
-from .. import _arguments as check
 from ..moe.align import align_blocks
 from ..moe.postprocess import PostProcess, topk_postprocess
 from ..moe.route import topk_route
+from ..runtime import arguments as check
+from ..runtime.sizes import cdiv
 from ._alignment import resized
 from ._routing import same_tokens, shaped, unit_stride
 
@@ -99,7 +100,7 @@ def moe_align_block_size(
     alignment, count = align_blocks(ids, num_experts, block_size), ids.numel()
     length = count * block_size if count < num_experts else count + num_experts * (block_size - 1)
     if pad_sorted_ids:
-        length = -(-length // block_size) * block_size
+        length = cdiv(length, block_size) * block_size
     slots, experts = resized(alignment, length, block_size, filler=count)
     if expert_map is not None and not ignore_invalid_experts:
         experts = expert_map[experts]

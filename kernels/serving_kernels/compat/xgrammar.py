@@ -4,8 +4,8 @@ import warnings
 
 import torch
 
-from .. import _arguments as check
 from ..grammar.bitmask import apply_bitmask
+from ..runtime import arguments as check
 from ._indices import Indices, reachable
 
 __all__ = ["apply_token_bitmask_inplace"]

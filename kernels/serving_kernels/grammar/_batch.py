@@ -6,7 +6,8 @@ import os
 import torch
 import xgrammar
 
-from .. import _arguments as check
+from ..runtime import arguments as check
+from ..runtime.sizes import cdiv
 from ._mask import CpuMask, GpuMask
 from ._vocabulary import check_size
 from .bitmask import apply_bitmask
@@ -37,7 +38,7 @@ class GrammarBatch:
         self._max_threads = min(check.integer("max_threads", max_threads, 1), len(os.sched_getaffinity(0)))
         self._filler = functools.cache(xgrammar.BatchGrammarMatcher)  # by its number of threads
         self._matchers: list[xgrammar.GrammarMatcher | None] = [None] * max_rows
-        words, device = -(-self._vocab_size // 32), _device(device)
+        words, device = cdiv(self._vocab_size, 32), _device(device)
         self._mask = CpuMask(max_rows, words) if device.type == "cpu" else GpuMask(max_rows, words, device, max_pending)
         self._scratch = torch.empty(1, words, dtype=torch.int32, device="cpu")
 

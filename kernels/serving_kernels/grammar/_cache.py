@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import xgrammar
 
-from .. import _arguments as check
+from ..runtime import arguments as check
 from ._source import Source
 from ._vocabulary import new_matcher
 

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from ..runtime.sizes import cdiv
+
 
 class Buffer:
     """Row indices and the bitmask in one tensor, so that one copy moves both."""
@@ -18,7 +20,7 @@ class Buffer:
 
     @classmethod
     def allocate(cls, rows: int, words: int, device: torch.device | str, pinned: bool = False) -> "Buffer":
-        size = -(-rows // 32) * 32 + rows * words  # the bitmask starts on a 128-byte boundary
+        size = cdiv(rows, 32) * 32 + rows * words  # the bitmask starts on a 128-byte boundary
         with torch.inference_mode(False):  # or it could not be written outside that mode
             return cls(torch.empty(size, dtype=torch.int32, device=device, pin_memory=pinned).fill_(-1), rows, words)
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 import xgrammar
 
-from .. import _arguments as check
+from ..runtime import arguments as check
 from ._batch import GrammarBatch
 from ._vocabulary import check_size
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import xgrammar
 
-from .. import _arguments as check
+from ..runtime import arguments as check
 from . import _endings, _limits
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

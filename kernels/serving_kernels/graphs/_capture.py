@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..runtime.torch_private import stop_allocating_to_pool
+
 # torch allows one capture at a time in a process.
 _lock = threading.RLock()
 
@@ -29,7 +31,7 @@ def aside(stream: torch.cuda.Stream) -> Iterator[None]:
         current.wait_stream(stream)
 
 
-def capture(
+def capture_graph(
     work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any, keep_graph: bool = False, mode: str = "global"
 ) -> tuple[torch.cuda.CUDAGraph, Any]:
     """As `torch.cuda.graph`, without the garbage collection that makes each capture take a tenth of a second."""
@@ -66,7 +68,7 @@ def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     with contextlib.suppress(RuntimeError):
         graph.capture_end()
     with contextlib.suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        stop_allocating_to_pool(pool)
     with contextlib.suppress(RuntimeError):
         empty = torch.cuda.CUDAGraph()
         empty.capture_begin()

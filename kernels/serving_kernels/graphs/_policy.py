@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 
-from .. import _arguments as check
+from ..runtime import arguments as check
 from ._sizes import PHASES
 
 

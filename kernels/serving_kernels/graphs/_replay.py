@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._capture import aside, capture
+from serving_kernels.runtime.torch_private import tree_leaves, tree_map_only
+
+from ..runtime.torch_private import has_storage
+from ._capture import aside, capture_graph
 
 Work = Callable[[], Any]
 
@@ -47,7 +49,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling():
             for value in tree_leaves((args, kwargs)):
-                if type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value):
+                if type(value) in (torch.Tensor, torch.nn.Parameter) and has_storage(value):
                     self.storages.add(value.untyped_storage())
         return func(*args, **(kwargs or {}))
 
@@ -68,7 +70,7 @@ class Recorder:
         with aside(self._stream):
             self._warm_up(work)
         # Other threads may go on using the GPU meanwhile.
-        graph, result = capture(lambda: on_capture_path(work), self._stream, self._pool, mode="thread_local")
+        graph, result = capture_graph(lambda: on_capture_path(work), self._stream, self._pool, mode="thread_local")
         return graph.replay, result
 
     def _warm_up(self, work: Work) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_structure
+
+from serving_kernels.runtime.torch_private import keystr, tree_flatten_with_path, tree_structure
 
 
 def batched_leaves(results: Mapping[int, Any], device: torch.device) -> list[bool]:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten
 
-from .. import _arguments as check
+from serving_kernels.runtime.torch_private import tree_flatten
+
+from ..runtime import arguments as check
+from ..runtime.torch_private import current_stream_handle, version_counter
 from ._capture import CaptureError
 from ._inputs import Inputs
 from ._policy import GraphPolicy
@@ -98,7 +100,7 @@ class GraphRunner:
         return nesting.unflatten(leaves)
 
     def _follow_current_stream(self) -> None:
-        if self._stream is None or torch._C._cuda_getCurrentRawStream(self._device.index) == self._stream.cuda_stream:
+        if self._stream is None or current_stream_handle(self._device.index) == self._stream.cuda_stream:
             return
         stream = torch.cuda.current_stream(self._device)
         stream.wait_stream(self._stream)  # which may still be using the buffers and the pool
@@ -112,7 +114,7 @@ class GraphRunner:
 
     def _capture_all(self) -> None:
         self._recorder, self._graphs, results = Recorder(self._device), {}, {}
-        versions = {name: (t, t._version) for name, t in (self._buffers | {"live_tokens": self._live}).items()}
+        versions = {name: (t, version_counter(t)) for name, t in (self._buffers | {"live_tokens": self._live}).items()}
         for size in reversed(self._sizes):  # the smaller then fit in the memory that the largest has taken
             try:
                 replay, results[size] = self._recorder.record(self._work(size))
@@ -122,7 +124,7 @@ class GraphRunner:
                     "GPU, as .item(), .tolist() and a branch on a tensor do"
                 ) from error.__cause__
             self._graphs[size] = (replay, *tree_flatten(results[size]))
-            if written := [name for name, (tensor, version) in versions.items() if tensor._version != version]:
+            if written := [name for name, (tensor, version) in versions.items() if version_counter(tensor) != version]:
                 raise ValueError(f"the function writes to {written[0]}, which is the runner's own; return a new tensor")
         if len(results) == 1 and size > 1:
             with torch.cuda.device(self._device if self.uses_graphs else -1):

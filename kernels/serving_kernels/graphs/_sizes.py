@@ -1,6 +1,6 @@
 """The batch sizes that are worth a graph."""
 
-from .. import _arguments as check
+from ..runtime import arguments as check
 
 PHASES = ("prefill", "decode")
 

@@ -12,7 +12,7 @@ from serving_kernels import compat
 from serving_kernels.compat import sgl_kernel, sglang, vllm, xgrammar
 from tests.serving_kernels.compat.contract import mask_inputs, real
 from tests.support import devices
-from workbench._graphs import capture
+from workbench.common import capture
 
 SIGNATURES = {
     sgl_kernel.moe_sum_reduce: "(input_tensor, output_tensor, routed_scaling_factor=0)",

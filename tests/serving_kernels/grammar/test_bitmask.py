@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import serving_kernels as sk
 from serving_kernels.grammar.bitmask import cuda_impl, triton_impl
 from tests.support import FLOATS, backends, gpu_backends, kernels, shifted
-from workbench._tensors import bits
+from workbench.common import bits
 
 
 def allowed(shape, words, device, backend, dtype=torch.float32, **options):

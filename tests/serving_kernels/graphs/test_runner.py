@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import serving_kernels as sk
 from serving_kernels.graphs import CaptureError, GraphPolicy, GraphRunner, is_capturing
 from tests.support import BOTH_DEVICES, kernels
-from workbench._graphs import keep_gpu_busy
+from workbench.common import keep_gpu_busy
 
 
 @pytest.fixture(params=BOTH_DEVICES)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import serving_kernels as sk
 from serving_kernels.moe.align import cuda_impl
 from tests.support import DEVICE, FLOATS, backends, gpu_backends, kernels, shifted
-from workbench._inputs import PoisonedAllocations
-from workbench._tensors import bits
-from workbench.ops._moe import routed_ids
+from workbench.builtin_ops import routed_ids
+from workbench.common import bits
+from workbench.declaring import PoisonedAllocations
 
 
 def buckets(ids, experts):

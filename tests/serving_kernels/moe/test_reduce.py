@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import serving_kernels as sk
 import workbench as wb
-from serving_kernels.runtime._cuda_launchers import pack_width
+from serving_kernels.runtime.cuda import pack_width
 from tests.support import FLOATS, backends, gpu_backends, kernels, shifted
 
 GRID = {"tokens": [1, 2, 16, 63, 128, 129, 257, 1024], "hidden": [256, 1000, 2048, 2880, 4096, 7168]}

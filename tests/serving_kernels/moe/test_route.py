@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 import serving_kernels as sk
 import workbench as wb
-from serving_kernels.moe.route._rule import Rule
+from serving_kernels.moe.route import Rule
 from serving_kernels.moe.route.reference import topk_route as reference
 from tests.support import FLOATS, backends, gpu_backends, kernels, shifted
-from workbench.ops._models import Router, name_of
-from workbench.ops._near_ties import compare_routings
+from workbench.model_shapes import Router, name_of
 
 INF, NAN = math.inf, math.nan
 
@@ -134,7 +133,9 @@ def test_every_preset(backend, device, router, dtype):
 def assert_follows_the_reference(logits, bias, rule, backend):
     got = sk.topk_route(logits, bias=bias, backend=backend, **rule._asdict())
     inputs = {"logits": logits, "bias": bias, "rule": rule, "post": sk.PostProcess()}
-    compare_routings(got._asdict(), reference(logits.double(), bias, rule, sk.PostProcess())._asdict(), inputs)
+    wb.ops["topk_route"].compare(
+        got._asdict(), reference(logits.double(), bias, rule, sk.PostProcess())._asdict(), inputs
+    )
 
 
 @backends

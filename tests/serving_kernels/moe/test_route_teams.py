@@ -8,12 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import serving_kernels as sk
-from serving_kernels.moe.postprocess._types import prepared
-from serving_kernels.moe.route import cuda_impl
-from serving_kernels.moe.route._rule import Rule
+from serving_kernels.moe.postprocess import prepared
+from serving_kernels.moe.route import Rule, cuda_impl
 from tests.support import DEVICE, FLOATS, shifted
-from workbench.ops._models import router_named
-from workbench.ops._moe import post_process
+from workbench.builtin_ops import post_process
+from workbench.model_shapes import router_named
 
 pytestmark = pytest.mark.gpu if DEVICE == "cuda" else pytest.mark.emulated
 
@@ -43,7 +42,7 @@ def assert_agree(logits, bias, rule, post="none", **config):
     for lanes in (8, 32):
         torch.manual_seed(0)
         with torch.device(DEVICE):
-            steps = prepared(post_process(post, *logits.shape), logits.device, logits.shape[1])
+            steps = prepared(post_process(post, *logits.shape), logits.shape[1])
         results.append([*cuda_impl.topk_route(logits, bias, rule, steps, LANES=lanes, **config), steps.load])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

@@ -6,7 +6,8 @@ import torch
 
 import serving_kernels as sk
 from serving_kernels.moe.reduce import cuda_impl
-from serving_kernels.runtime import CompileError, CudaKernel, NoGpuError, _nvrtc, compile_only, warm_up
+from serving_kernels.runtime import CompileError, CudaKernel, NoGpuError, compile_only, warm_up
+from serving_kernels.runtime.cuda import _nvrtc
 from tests.support import python
 
 SOURCE = """

@@ -46,9 +46,9 @@ def chosen(monkeypatch):
             launcher.__kwdefaults__ = real(name).__kwdefaults__
             return launcher
 
-        real = reduce._backends.launcher
+        real = reduce.sum_reduce.backends.launcher
         with monkeypatch.context() as patch, compile_only(arch):
-            patch.setattr(reduce._backends, "launcher", spy)
+            patch.setattr(reduce.sum_reduce.backends, "launcher", spy)
             sk.sum_reduce(torch.empty(tokens, 8, hidden, dtype=torch.bfloat16, device="meta"), backend=backend)
         return calls[0]
 

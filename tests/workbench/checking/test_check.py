@@ -7,11 +7,9 @@ from safetensors.torch import save_file
 
 import serving_kernels as sk
 import workbench as wb
-from serving_kernels.moe.route import reference
-from serving_kernels.moe.route._rule import Rule
+from serving_kernels.moe.route import Rule, reference
 from tests.support import ROW_SUM, run_cell
-from workbench.checking._sanitizer import find_sanitizer
-from workbench.ops._near_ties import compare_routings
+from workbench.checking import find_sanitizer
 
 
 def doubling(**options):
@@ -156,10 +154,10 @@ def test_top_k_accepts_only_true_near_ties(gap, accepted, groups):
     second_best = torch.tensor([[2]], dtype=torch.int32)
     got = {"weights": torch.ones(1, 1), "ids": second_best, "logical_ids": second_best}
     if accepted:
-        compare_routings(got, expected, inputs)
+        wb.ops["topk_route"].compare(got, expected, inputs)
     else:
         with pytest.raises(wb.Mismatch, match=r"logical_ids\[0, 0\] is 2 but should be 0"):
-            compare_routings(got, expected, inputs)
+            wb.ops["topk_route"].compare(got, expected, inputs)
 
 
 def test_tensors_saved_from_a_real_run(tmp_path):

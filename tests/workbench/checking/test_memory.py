@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench._graphs import CaptureError
-from workbench._memory import is_out_of_memory
+from serving_kernels.graphs import CaptureError
 from workbench.checking import _comparison
+from workbench.common import is_out_of_memory
 
 
 def fill_the_card():

@@ -3,7 +3,7 @@
 import pytest
 
 import workbench as wb
-from workbench._machine import version_of
+from workbench.common import version_of
 
 pytestmark = pytest.mark.gpu
 

@@ -14,8 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import serving_kernels as sk
 import workbench as wb
 from tests.support import DEVICE, ROW_SUM, run_cell
-from workbench.stepping import _recorder
-from workbench.stepping._result import Layout
+from workbench.stepping import Layout, _recorder
 from workbench.views._accesses import locate
 from workbench.views._values import _heat_map
 

@@ -8,19 +8,16 @@ import torch
 
 import workbench as wb
 from tests.support import DEVICE, ROW_SUM, run_cell
-from workbench._machine import Machine
-from workbench.timing._bench import timed_source
-from workbench.timing._floors import Floors
-from workbench.timing._result import Entrant, Timing
-from workbench.timing._rig import Rig, interleaved
-from workbench.timing._statistics import paired_ratio
+from workbench.common import Machine, interleaved, paired_ratio
+from workbench.declaring import timed_source
+from workbench.timing import Candidate, Floors, GraphTimer, Timing
 
 MACHINE = Machine("Test card", "sm_90", {"torch": "1"}, "2000-01-01")
 
 
 def made_up(times, source="", op="row_sum"):
     """`times` maps an implementation to its microseconds on 1 and on 3 tokens. All but `tiled` are peers."""
-    entrants = [Entrant(name, name != "tiled", source if name == "tiled" else "", i) for i, name in enumerate(times)]
+    entrants = [Candidate(name, name != "tiled", source if name == "tiled" else "", i) for i, name in enumerate(times)]
     timings = [
         Timing(name, {"tokens": tokens, "hidden": 96}, {}, 4_000_000 * tokens, [us[i]] * 9, [us[i] / 2] * 9, 20, 1)
         for i, tokens in enumerate([1, 3])
@@ -143,7 +140,7 @@ def test_a_real_run_with_slow_wrong_missing_and_crashing_peers():
 
 @pytest.mark.gpu
 def test_graphs_share_the_memory_of_large_results():
-    rig = Rig(lambda _: {"x": torch.ones(2**26, device="cuda")}, "cold", returned_bytes=2**28)
+    rig = GraphTimer(lambda _: {"x": torch.ones(2**26, device="cuda")}, "cold", returned_bytes=2**28)
     samplers = [rig.sampler(lambda x: x + 1)]
     reserved = torch.cuda.memory_reserved()
     samplers += [rig.sampler(lambda x: x + 2, captures=3) for _ in range(2)]

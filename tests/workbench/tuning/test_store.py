@@ -13,7 +13,7 @@ import workbench as wb
 from tests.support import ROOT, ROW_SUM, python, run_cell, wait_until
 from tests.workbench.tuning.fakes import doubling, looked_up, winners
 from workbench.isolation import Worker
-from workbench.tuning._store import Store
+from workbench.tuning import Store
 
 TIMES = {"a": 3, "b": 1, "c": 2}
 

@@ -10,7 +10,7 @@ import workbench as wb
 from serving_kernels.runtime import tuned_choice
 from tests.support import run_cell
 from tests.workbench.tuning.fakes import doubling, looked_up
-from workbench.tuning._standings import fewest_configs
+from workbench.tuning._ranking import fewest_configs
 
 TIMES = {
     "default": 20,

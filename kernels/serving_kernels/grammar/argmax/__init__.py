@@ -2,26 +2,22 @@
 
 import torch
 
-from ..._compiling import call_op
-from ...runtime._backends import Backends, power_of_two
-from ...runtime._replay import replayable
-from ...runtime._table_format import Value
-from ..bitmask._arguments import checked
+from ...runtime.dispatch import Value, shipped_op
+from ...runtime.sizes import next_power_of_2
+from ..bitmask import checked_matrices
 
 __all__ = ["masked_argmax"]
 
 
-def _case(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> dict[str, Value]:
-    return {"itemsize": logits.itemsize, "vocab": vocab_size, "rows": power_of_two(logits.shape[0])}
+def table_case(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> dict[str, Value]:
+    return {"itemsize": logits.itemsize, "vocab": vocab_size, "rows": next_power_of_2(logits.shape[0])}
 
 
 def _empty(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> torch.Tensor:
     return logits.new_empty(logits.shape[0], dtype=torch.int64)
 
 
-_backends = Backends("masked_argmax", __name__, untuned="cuda", case=_case, empty=_empty)
-
-
+@shipped_op(table_case=table_case, untuned="cuda", empty=_empty)
 def masked_argmax(
     logits: torch.Tensor, bitmask: torch.Tensor, *, vocab_size: int | None = None, backend: str = "auto"
 ) -> torch.Tensor:
@@ -30,15 +26,8 @@ def masked_argmax(
     The arguments are those of `apply_bitmask`, and `logits` is left unchanged. The lowest id wins a tie,
     and NaN counts as the largest value, as in `torch.argmax`.
     """
-    if torch.compiler.is_compiling():
-        return call_op(torch.ops.serving_kernels.masked_argmax, logits, bitmask, vocab_size, backend)
-    return _masked_argmax(logits, bitmask, vocab_size, backend)
-
-
-@replayable()
-def _masked_argmax(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int | None, backend: str) -> torch.Tensor:
-    rows, words, vocab_size = checked(logits, bitmask, vocab_size)
+    rows, words, vocab_size = checked_matrices(logits, bitmask, vocab_size)
     if rows.shape[0] != words.shape[0]:
         raise ValueError(f"bitmask has {len(words)} rows but logits has {len(rows)}")
-    tokens = _backends.run(backend, logits.device, rows, words, vocab_size)
+    tokens = masked_argmax.backends.run(backend, rows, words, vocab_size)
     return tokens if logits.dim() == 2 else tokens[0]

@@ -1,7 +1,7 @@
 // masked_argmax in two launches: the best of each block of a row, and then the best of those. Only packs that hold
 // an allowed logit are read. The macros are those of mask.cuh.
 #include "grammar/bitmask/mask.cuh"
-#include "runtime/keys.cuh"
+#include "runtime/cuda/keys.cuh"
 
 constexpr int LARGEST = 2147483647;
 

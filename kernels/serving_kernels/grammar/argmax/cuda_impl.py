@@ -2,7 +2,7 @@
 
 import torch
 
-from ...runtime._cuda_launchers import shipped_kernel
+from ...runtime.cuda import shipped_kernel
 from ..bitmask.cuda_impl import mask_layout
 
 _BEST_OF_BLOCKS = shipped_kernel("grammar/argmax/argmax.cu", "best_of_blocks")

@@ -4,11 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._backends import power_of_two
-from ...runtime._key_kernels import NEVER, to_key
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
-from ..bitmask._layout import blocks_per_row, is_aligned, lead
-from ..bitmask._mask_kernels import bits_from, block_start, is_allowed
+from ...runtime.sizes import next_power_of_2
+from ...runtime.triton import NEVER, await_previous_kernel, launch_options, to_key
+from ..bitmask.layout import blocks_per_row, is_aligned, lead
+from ..bitmask.mask_kernels import bits_from, block_start, is_allowed
 
 _LARGEST = tl.constexpr(2**31 - 1)
 
@@ -72,5 +71,5 @@ def masked_argmax(
         logits, bitmask, logits.stride(0), bitmask.stride(0), lead(logits), bests,
         vocab_size, block, blocks, is_aligned(logits), num_warps=num_warps, **options,
     )  # fmt: skip
-    _best_of_rows[(rows,)](bests, tokens, blocks, power_of_two(blocks), num_warps=1, **options)
+    _best_of_rows[(rows,)](bests, tokens, blocks, next_power_of_2(blocks), num_warps=1, **options)
     return tokens

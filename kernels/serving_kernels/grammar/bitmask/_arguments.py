@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from ... import _arguments as check
+from ...runtime import arguments as check
 
 # Columns are 32-bit, and a block reaches a little past its row.
 _MOST_COLUMNS = 2**30
 
 
-def checked(logits: Any, bitmask: Any, vocab_size: Any) -> tuple[torch.Tensor, torch.Tensor, int]:
+def checked_matrices(logits: Any, bitmask: Any, vocab_size: Any) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Both tensors as matrices, and the size of the vocabulary."""
     check.tensor("logits", logits, check.FLOATS, (1, 2))
-    check.tensor("bitmask", bitmask, (torch.int32,), (1, 2), logits.device)
+    check.tensor("bitmask", bitmask, (torch.int32,), (1, 2))
     logits, bitmask = (rows if rows.dim() == 2 else rows[None] for rows in (logits, bitmask))
     if logits.shape[1] > _MOST_COLUMNS:
         raise ValueError(f"logits has {logits.shape[1]} columns but must have at most {_MOST_COLUMNS}")

@@ -6,7 +6,7 @@
 //   BLEND            1 to read, blend and write a mixed sector whole; 0 to store its banned logits one by one
 //   STREAM           1 to mark the stores as not needed again soon
 #include "grammar/bitmask/mask.cuh"
-#include "runtime/keys.cuh"
+#include "runtime/cuda/keys.cuh"
 
 __device__ inline void ban_elements(ELEMENT* pack, unsigned banned) {
 #pragma unroll

@@ -2,8 +2,8 @@
 
 import torch
 
-from ...runtime._cuda_launchers import Defines, element_type, shipped_kernel
-from ._layout import blocks_per_row, is_aligned
+from ...runtime.cuda import Defines, element_type, shipped_kernel
+from .layout import blocks_per_row, is_aligned
 
 _KERNEL = shipped_kernel("grammar/bitmask/bitmask.cu", "apply_bitmask")
 

@@ -6,7 +6,7 @@
 //   ALIGNED            1 if every row starts on a 32-byte sector
 //   THREADS, PACKS     threads a block, and packs a thread
 #pragma once
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 constexpr int WIDTH = 16 / sizeof(ELEMENT), SECTOR = 2 * WIDTH;
 constexpr unsigned WHOLE_PACK = (1u << WIDTH) - 1, WHOLE_SECTOR = (1u << SECTOR) - 1;

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
-from ._layout import blocks_per_row, is_aligned, lead
-from ._mask_kernels import bits_from, block_start, is_allowed
+from ...runtime.triton import await_previous_kernel, launch_options
+from .layout import blocks_per_row, is_aligned, lead
+from .mask_kernels import bits_from, block_start, is_allowed
 
 _BANNED = tl.constexpr(-float("inf"))
 

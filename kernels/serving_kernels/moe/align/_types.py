@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import _arguments as check
+from ...runtime import arguments as check
 
 MOST_EXPERTS = 1024
 # For slots, and again for padding: together they stay well inside int32.

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from ...runtime import CudaKernel
-from ...runtime._backends import power_of_two
-from ...runtime._cuda_launchers import Defines, pack_width, shipped_kernel
+from ...runtime.cuda import CudaKernel, Defines, pack_width, shipped_kernel
+from ...runtime.sizes import cdiv, next_power_of_2
 from ._types import Alignment, empty_alignment
 
 _COUNT = shipped_kernel("moe/align/count.cu", "count_runs")
@@ -32,13 +31,13 @@ def launch_sort(
     dependent: bool,
 ) -> None:
     (tokens, top_k), count = ids.shape, ids.numel()
-    warps = min(warps, _MOST_COUNTERS // power_of_two(num_experts))
-    span = max(32, power_of_two(-(-count // (warps * most_blocks))))
+    warps = min(warps, _MOST_COUNTERS // next_power_of_2(num_experts))
+    span = max(32, next_power_of_2(cdiv(count, warps * most_blocks)))
     # A warp pads one expert at a time, so blocks that get no slots are still of use.
-    warps_wanted = max(-(-count // span), num_experts if block_size > 1 else 1)
-    blocks = min(most_blocks, -(-warps_wanted // warps))
+    warps_wanted = max(cdiv(count, span), num_experts if block_size > 1 else 1)
+    blocks = min(most_blocks, cdiv(warps_wanted, warps))
     # By the rounded batch size, so that warming up at the powers of two compiles both forms.
-    two_pass = two_pass or power_of_two(tokens) * top_k > _MOST_SLOTS_IN_ONE_PASS
+    two_pass = two_pass or next_power_of_2(tokens) * top_k > _MOST_SLOTS_IN_ONE_PASS
     defines: Defines = {
         "ID": ids.dtype,
         "WIDTH": pack_width(ids),

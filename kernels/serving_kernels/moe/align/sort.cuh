@@ -11,7 +11,7 @@
 //   EXPERTS, BLOCK_SIZE, WARPS
 //   TWO_PASS     1 if there is a table
 #pragma once
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 

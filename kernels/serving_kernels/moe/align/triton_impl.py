@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
-from ._sort_kernels import add_up_table, count_runs, own_run, place_tile
+from ...runtime.triton import await_previous_kernel, launch_options
 from ._types import Alignment, empty_alignment
+from .sort_kernels import add_up_table, count_runs, own_run, place_tile
 
 _FILL_TILE = tl.constexpr(1024)
 

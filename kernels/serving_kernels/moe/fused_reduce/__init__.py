@@ -6,13 +6,13 @@ of them, so the best shapes are not those of the plain sum.
 
 import torch
 
-from ...runtime._backends import Backends, power_of_two
-from ...runtime._table_format import Value
+from ...runtime.dispatch import Backends, Value
+from ...runtime.sizes import next_power_of_2
 
 Tensor = torch.Tensor
 
 
-def _case(
+def table_case(
     x: Tensor,
     out: Tensor,
     scale: float,
@@ -27,8 +27,8 @@ def _case(
         "itemsize": x.itemsize,
         "top_k": (x if rows is None else rows).shape[1],
         "hidden": out.shape[1],
-        "tokens": power_of_two(out.shape[0]),
+        "tokens": next_power_of_2(out.shape[0]),
     }
 
 
-_backends = Backends("fused_reduce", __name__, untuned="cuda", case=_case)
+backends = Backends("fused_reduce", __name__, untuned="cuda", table_case=table_case)

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ...runtime._cuda_launchers import Defines, element_type, pack_width, shipped_kernel
+from ...runtime.cuda import Defines, element_type, pack_width, shipped_kernel
+from ...runtime.sizes import cdiv
 
 Tensor = torch.Tensor
 
@@ -34,7 +35,7 @@ def fused_reduce(
         return
     (tokens, hidden), top_k = out.shape, (x if rows is None else rows).shape[1]
     width, threads = pack_width(x, out, out if shared is None else shared), max(THREADS, 32)
-    blocks_per_token = -(-hidden // (threads * PACKS * width))
+    blocks_per_token = cdiv(hidden, threads * PACKS * width)
     defines: Defines = {
         "ELEMENT": x.dtype,
         "WEIGHT": element_type(weights),

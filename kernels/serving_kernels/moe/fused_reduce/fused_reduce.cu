@@ -9,7 +9,7 @@
 //   THREADS                             threads a block, a multiple of 32
 //   SLOTS, PACKS                        a thread has PACKS loads in flight from each of SLOTS present slots
 //   STREAM                              1 to mark loads as read-once
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 using Elements = Pack<ELEMENT, WIDTH>;
 

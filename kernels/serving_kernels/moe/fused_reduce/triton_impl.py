@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
+from ...runtime.sizes import cdiv
+from ...runtime.triton import await_previous_kernel, launch_options
 
 Tensor = torch.Tensor
 
@@ -63,7 +64,7 @@ def fused_reduce(
     # Products and sums are rounded apart, as the reference's are.
     options = launch_options(PDL, x.device) | {"enable_fp_fusion": False}
     if out.numel():
-        _fused_reduce[(tokens * -(-hidden // BLOCK),)](
+        _fused_reduce[(tokens * cdiv(hidden, BLOCK),)](
             x, out, *optional, x.stride(0), x.stride(1), out.stride(0),
             *(0 if tensor is None else tensor.stride(0) for tensor in optional), x.shape[0], scale,
             (x if rows is None else rows).shape[1], hidden, BLOCK, "evict_first" if STREAM else "",

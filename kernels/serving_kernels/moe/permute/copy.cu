@@ -4,7 +4,7 @@
 //   ELEMENT, WIDTH   the activations' type, and how many one load takes
 //   TOP_K, THREADS
 //   STREAM           1 to mark the stores as not needed again soon
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     copy_rows(const ELEMENT* hidden, long long stride, const int* rows, ELEMENT* out, int width,

@@ -2,8 +2,8 @@
 
 import torch
 
-from ...runtime._backends import power_of_two
-from ...runtime._cuda_launchers import Defines, pack_width, shipped_kernel
+from ...runtime.cuda import Defines, pack_width, shipped_kernel
+from ...runtime.sizes import cdiv, next_power_of_2
 from ..align.cuda_impl import launch_sort, untuned
 from ._types import Permutation, empty_permutation
 
@@ -29,8 +29,8 @@ def permute(
     launch_sort(_FIND_ROWS, ids, num_experts, 1, (out.offsets, out.rows), _SORT_WARPS, _SORT_BLOCKS, TWO_PASS, PDL)
     if out.hidden.numel():
         (tokens, columns), width = hidden.shape, pack_width(hidden, out.hidden)
-        threads = min(THREADS, max(32, power_of_two(columns // width)))  # idle ones would keep other blocks out
-        blocks_per_token = -(-columns // (threads * width))
+        threads = min(THREADS, max(32, next_power_of_2(columns // width)))  # idle ones would keep other blocks out
+        blocks_per_token = cdiv(columns, threads * width)
         defines: Defines = {
             "ELEMENT": hidden.dtype,
             "WIDTH": width,

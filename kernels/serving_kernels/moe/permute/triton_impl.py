@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._backends import power_of_two
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
-from ..align._sort_kernels import add_up_table, count_runs, own_run, place_tile
+from ...runtime.sizes import cdiv, next_power_of_2
+from ...runtime.triton import await_previous_kernel, launch_options
+from ..align.sort_kernels import add_up_table, count_runs, own_run, place_tile
 from ._types import Permutation, empty_permutation
 
 _SORT_TILE, _SORT_PROGRAMS, _SORT_WARPS = 128, 128, 4
@@ -58,9 +58,9 @@ def permute(
     _find_rows[grid](*arguments, out.offsets, out.rows, num_warps=_SORT_WARPS, **options)
     if out.hidden.numel():
         (tokens, width), top_k = hidden.shape, ids.shape[1]
-        _copy_rows[(tokens * -(-width // BLOCK),)](
+        _copy_rows[(tokens * cdiv(width, BLOCK),)](
             hidden, hidden.stride(0), out.rows, out.hidden,
-            top_k, width, min(power_of_two(top_k), _MOST_SLOTS_AT_ONCE), BLOCK,
+            top_k, width, min(next_power_of_2(top_k), _MOST_SLOTS_AT_ONCE), BLOCK,
             num_warps=num_warps, **options,
         )  # fmt: skip
     return out

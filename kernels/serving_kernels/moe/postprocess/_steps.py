@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...runtime._backends import power_of_two
+from ...runtime.sizes import next_power_of_2
 from ._types import PostProcess
 
 
@@ -30,13 +30,13 @@ def steps_of(post: PostProcess, top_k: int) -> Steps:
         first_shared = post.ep_rank * (per_rank + shared) + per_rank
     return Steps(
         top_k=top_k,
-        columns=power_of_two(top_k),
+        columns=next_power_of_2(top_k),
         mapped_experts=0 if table is None else table.shape[0],
         replicas=0 if table is None or table.dim() == 1 else table.shape[1],
         map_stride=0 if table is None else table.stride(0),
         counted_experts=0 if post.load is None else post.load.shape[0],
         shared=shared,
-        shared_columns=power_of_two(shared),
+        shared_columns=next_power_of_2(shared),
         first_shared=first_shared or 0,
         experts_per_rank=per_rank,
         masked=post.live_tokens is not None,

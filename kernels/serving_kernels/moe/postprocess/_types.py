@@ -1,12 +1,13 @@
 """What routing returns, and the description of what happens to it afterwards."""
 
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from ... import _arguments as check
+from ...runtime import arguments as check
 
+MOST_SLOTS = 32
 MOST_SHARED_EXPERTS = 32
 
 
@@ -46,7 +47,7 @@ class PostProcess:
     shared_weight: float = 1.0
     ep_rank: int | None = None
     ep_size: int | None = None
-    load: torch.Tensor | None = None
+    load: torch.Tensor | None = field(default=None, metadata={"written": True})
 
     def __post_init__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -97,21 +98,8 @@ class PostProcess:
             raise ValueError(f"replica_counts has {len(counts)} entries but to_physical has {len(table)} experts")
 
 
-_FIELDS = tuple(field.name for field in fields(PostProcess))
-
-
-def fields_of(post: PostProcess) -> list[Any]:
-    """As `torch.ops` takes them."""
-    return [getattr(post, name) for name in _FIELDS]
-
-
-def prepared(post: PostProcess, device: torch.device, experts: int | None) -> PostProcess:
+def prepared(post: PostProcess, experts: int | None) -> PostProcess:
     """`post`, checked against the call. `experts` is the logical count, where the caller knows it."""
-    if not isinstance(post, PostProcess):
-        raise TypeError(f"post is {type(post).__name__} but must be a PostProcess")
-    for name in ("to_physical", "replica_counts", "live_tokens", "load"):
-        if (tensor := getattr(post, name)) is not None:
-            check.on_device(f"post.{name}", tensor, device)
     if post.to_physical is not None and experts not in (None, len(post.to_physical)):
         raise ValueError(f"post.to_physical has {len(post.to_physical)} entries but logits has {experts} experts")
     if experts is not None and post.to_physical is None:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ...runtime._cuda_launchers import Defines, element_type, multiprocessors, shipped_kernel
+from ...runtime.cuda import Defines, element_type, multiprocessors, shipped_kernel
+from ...runtime.sizes import cdiv
 from ._steps import steps_of
 from ._types import PostProcess, Routing, empty_routing
 
@@ -54,7 +55,7 @@ def topk_postprocess(
         threads = max(THREADS, 32)
         arguments, defines = post_arguments(post, out, threads, TALLY)
         _KERNEL.launch(
-            min(-(-tokens // (threads // top_k)), BLOCKS * multiprocessors(ids.device)), threads,
+            min(cdiv(tokens, threads // top_k), BLOCKS * multiprocessors(ids.device)), threads,
             weights, ids, weights.stride(0), ids.stride(0), tokens, *arguments,
             defines=defines | {"WEIGHT": weights.dtype, "ID": ids.dtype}, dependent=PDL,
         )  # fmt: skip

@@ -8,7 +8,7 @@
 //   TALLY         1 to count in shared memory first, and add to `load` once a block
 //   THREADS       threads a block
 #pragma once
-#include "runtime/intrinsics.cuh"
+#include "runtime/cuda/intrinsics.cuh"
 
 // A launch passes no structs, so a kernel ends its parameters with these and makes a Finisher of them.
 #define POST_PARAMETERS                                                                                     \

@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
+from ...runtime.sizes import cdiv
+from ...runtime.triton import await_previous_kernel, launch_options
 from ._steps import Steps, steps_of
 from ._types import PostProcess, Routing, empty_routing
 
@@ -93,7 +94,7 @@ def topk_postprocess(
     tokens, top_k = ids.shape
     out = empty_routing(ids, top_k, post)
     if tokens:
-        _postprocess[(-(-tokens // ROWS),)](
+        _postprocess[(cdiv(tokens, ROWS),)](
             weights, ids, weights.stride(0), ids.stride(0), tokens, *kernel_arguments(post, out), ROWS,
             num_warps=num_warps, **launch_options(PDL, ids.device),
         )  # fmt: skip

@@ -2,25 +2,21 @@
 
 import torch
 
-from ... import _arguments as check
-from ..._compiling import call_op
-from ..._overlap import Overlap, overlap
-from ...runtime._backends import Backends, power_of_two
-from ...runtime._replay import replayable
-from ...runtime._table_format import Value
+from ...runtime import arguments as check
+from ...runtime.dispatch import Value, shipped_op
+from ...runtime.overlap import Overlap, overlap
+from ...runtime.sizes import next_power_of_2
 from .. import fused_reduce
 
 __all__ = ["sum_reduce"]
 
 
-def _case(x: torch.Tensor, out: torch.Tensor, scale: float) -> dict[str, Value]:
+def table_case(x: torch.Tensor, out: torch.Tensor, scale: float) -> dict[str, Value]:
     tokens, top_k, hidden = x.shape
-    return {"itemsize": x.itemsize, "top_k": top_k, "hidden": hidden, "tokens": power_of_two(tokens)}
+    return {"itemsize": x.itemsize, "top_k": top_k, "hidden": hidden, "tokens": next_power_of_2(tokens)}
 
 
-_backends = Backends("sum_reduce", __name__, untuned="cuda", case=_case)
-
-
+@shipped_op(table_case=table_case, untuned="cuda", writes="out")
 def sum_reduce(
     x: torch.Tensor,
     *,
@@ -41,39 +37,19 @@ def sum_reduce(
     and rounded once, so every back end gives the same bits. `out` may be `shared` itself, but otherwise must
     share no memory with an input.
     """
-    if not torch.compiler.is_compiling():
-        return _sum_reduce(x, scale, weights, ids, rows, shared, out, backend)
-    if out is None:
-        return call_op(torch.ops.serving_kernels.sum_reduce, x, scale, weights, ids, rows, shared, backend)
-    call_op(torch.ops.serving_kernels.sum_reduce_into, out, x, scale, weights, ids, rows, shared, backend)
-    return out
-
-
-@replayable(writes="out")
-def _sum_reduce(
-    x: torch.Tensor,
-    scale: float,
-    weights: torch.Tensor | None,
-    ids: torch.Tensor | None,
-    rows: torch.Tensor | None,
-    shared: torch.Tensor | None,
-    out: torch.Tensor | None,
-    backend: str,
-) -> torch.Tensor:
     check.tensor("x", x, check.FLOATS, (3,) if rows is None else (2,))
-    scale = check.number("scale", scale)
     if rows is not None:
-        check.tensor("rows", rows, check.INTEGERS, (2,), x.device)
+        check.tensor("rows", rows, check.INTEGERS, (2,))
     slots = x.shape[:2] if rows is None else rows.shape
     shape = (slots[0], x.shape[-1])
     for name, tensor, dtypes in (("weights", weights, check.FLOATS), ("ids", ids, check.INTEGERS)):
         if tensor is not None:
-            check.tensor(name, tensor, dtypes, (2,), x.device)
+            check.tensor(name, tensor, dtypes, (2,))
             if tensor.shape != slots:
                 raise ValueError(f"{name} has shape {list(tensor.shape)} but the slots are {list(slots)}")
     for name, tensor in (("shared", shared), ("out", out)):
         if tensor is not None:
-            check.tensor(name, tensor, (x.dtype,), (2,), x.device)
+            check.tensor(name, tensor, (x.dtype,), (2,))
             if tensor.shape != shape:
                 raise ValueError(f"{name} has shape {list(tensor.shape)} but x reduces to {list(shape)}")
     if out is None:
@@ -82,9 +58,9 @@ def _sum_reduce(
         _check_writable(out, x=x, weights=weights, ids=ids, rows=rows, shared=shared)
 
     if weights is None and ids is None and rows is None and shared is None:
-        _backends.run(backend, x.device, x, out, scale)
+        sum_reduce.backends.run(backend, x, out, scale)
     else:
-        fused_reduce._backends.run(backend, x.device, x, out, scale, weights, ids, rows, shared)
+        fused_reduce.backends.run(backend, x, out, scale, weights, ids, rows, shared)
     return out
 
 
@@ -95,4 +71,3 @@ def _check_writable(out: torch.Tensor, **inputs: torch.Tensor | None) -> None:
             in_place = name == "shared" and (tensor.data_ptr(), tensor.stride(0)) == (out.data_ptr(), out.stride(0))
             if not in_place:
                 raise Overlap(f"out overlaps {name}, so a sum could overwrite what is still to be read")
-    check.mark_written(out)

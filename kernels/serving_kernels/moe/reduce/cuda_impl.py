@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ...runtime._cuda_launchers import Defines, pack_width, shipped_kernel
+from ...runtime.cuda import Defines, pack_width, shipped_kernel
+from ...runtime.sizes import cdiv
 
 _KERNEL = shipped_kernel("moe/reduce/sum_reduce.cu", "sum_reduce")
 
@@ -36,7 +37,7 @@ def sum_reduce(
     if not out.numel():
         return
     width = pack_width(x, out)
-    blocks_per_token = -(-hidden // (THREADS * PACKS * width))
+    blocks_per_token = cdiv(hidden, THREADS * PACKS * width)
     defines: Defines = {
         "ELEMENT": x.dtype,
         "TOP_K": top_k if top_k <= _MOST_SLOTS_UNROLLED else 0,

@@ -7,7 +7,7 @@
 //   THREADS   threads a block
 //   PACKS     loads a thread makes from each slot
 //   STREAM    1 to mark loads as read-once, so that they leave the caches first
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 using Elements = Pack<ELEMENT, WIDTH>;
 

@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
+from ...runtime.sizes import cdiv
+from ...runtime.triton import await_previous_kernel, launch_options
 
 _MOST_SLOTS_UNROLLED = tl.constexpr(16)
 
@@ -41,7 +42,7 @@ def sum_reduce(
 ) -> None:
     tokens, top_k, hidden = x.shape
     if out.numel():
-        _sum_reduce[(tokens * -(-hidden // BLOCK),)](
+        _sum_reduce[(tokens * cdiv(hidden, BLOCK),)](
             x, out, x.stride(0), x.stride(1), out.stride(0), scale,
             top_k, hidden, BLOCK, "evict_first" if STREAM else "",
             num_warps=num_warps, **launch_options(PDL, x.device),

@@ -1,21 +1,22 @@
 """Choose each token's experts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from ..._compiling import call_op
-from ...runtime._backends import Backends, power_of_two
-from ...runtime._replay import replayable
-from ...runtime._table_format import Value
-from ..postprocess._types import PostProcess, Routing, fields_of, prepared
+from ...runtime.dispatch import Value, shipped_op
+from ...runtime.sizes import next_power_of_2
+from ..postprocess import PostProcess, Routing, prepared
 from ._outputs import Buffers, check_writable, checked_buffers, copied_into, routing_in
-from ._rule import Rule, checked
+from ._rule import SCORINGS, Rule, checked_rule, max_top_k
 
 __all__ = ["topk_route"]
 
 _NO_POST = PostProcess()
 
 
-def _case(
+def table_case(
     logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess, out: Buffers | None = None
 ) -> dict[str, Value]:
     return {
@@ -25,7 +26,7 @@ def _case(
         "top_k": rule.top_k,
         "itemsize": logits.itemsize,
         "mapped": post.to_physical is not None,
-        "tokens": power_of_two(logits.shape[0]),
+        "tokens": next_power_of_2(logits.shape[0]),
     }
 
 
@@ -35,9 +36,22 @@ def _empty(
     return routing_in(out, logits, rule.top_k, post)
 
 
-_backends = Backends("topk_route", __name__, untuned="cuda", case=_case, empty=_empty, counted=False)
+def _when_traced(op: Callable[..., Routing], out: Buffers | None = None, **rest: Any) -> Routing:
+    """The schema has no `out`, so the results are copied there."""
+    routing = op(**rest)
+    if out is None:
+        return routing
+    return copied_into(checked_buffers(out, rest["logits"], rest["top_k"], rest.get("post") or _NO_POST), routing)
 
 
+@shipped_op(
+    table_case=table_case,
+    untuned="cuda",
+    empty=_empty,
+    optional_fields={"counted": False},
+    writes="out",
+    when_traced=_when_traced,
+)
 def topk_route(
     logits: torch.Tensor,
     top_k: int,
@@ -64,31 +78,8 @@ def topk_route(
 
     `out` is contiguous tensors to write the results to: weights, ids and, if there is a third, logical ids.
     """
-    arguments = logits, top_k, scoring, bias, groups, top_groups, renormalize, scale, softcap
-    if not torch.compiler.is_compiling():
-        return _topk_route(*arguments, post, out, backend)
-    post = _NO_POST if post is None else post
-    routing = Routing(*call_op(torch.ops.serving_kernels.topk_route, *arguments, *fields_of(post), backend))
-    return routing if out is None else copied_into(checked_buffers(out, logits, top_k, post), routing)
-
-
-@replayable(writes="out", containers=["post", "out"])
-def _topk_route(
-    logits: torch.Tensor,
-    top_k: int,
-    scoring: str,
-    bias: torch.Tensor | None,
-    groups: int,
-    top_groups: int,
-    renormalize: bool,
-    scale: float,
-    softcap: float,
-    post: PostProcess | None,
-    out: Buffers | None,
-    backend: str,
-) -> Routing:
-    rule = checked(Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap), logits, bias)
-    post = _NO_POST if post is None else prepared(post, logits.device, logits.shape[1])
+    rule = checked_rule(Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap), logits, bias)
+    post = _NO_POST if post is None else prepared(post, logits.shape[1])
     if out is not None:
         check_writable(checked_buffers(out, logits, rule.top_k, post), logits, bias, post)
-    return _backends.run(backend, logits.device, logits, bias, rule, post, out)
+    return topk_route.backends.run(backend, logits, bias, rule, post, out)

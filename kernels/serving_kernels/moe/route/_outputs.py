@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ... import _arguments as check
-from ..._overlap import byte_range, meet
-from ..postprocess._types import PostProcess, Routing, empty_routing
+from ...runtime import arguments as check
+from ...runtime.overlap import byte_range, meet
+from ..postprocess import PostProcess, Routing, empty_routing
 
 # Weights, ids and perhaps logical ids.
 Buffers = tuple[torch.Tensor, ...]
@@ -36,8 +36,6 @@ def check_writable(out: Buffers, logits: torch.Tensor, bias: torch.Tensor | None
             if meet(own, other):
                 raise ValueError(f"out[{position}] overlaps {name}")
         taken[f"out[{position}]"] = own
-    for tensor in out:
-        check.mark_written(tensor)
 
 
 def routing_in(buffers: Buffers | None, logits: torch.Tensor, top_k: int, post: PostProcess) -> Routing:

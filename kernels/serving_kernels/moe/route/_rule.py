@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ... import _arguments as check
-from ..align._types import MOST_EXPERTS
+from ...runtime import arguments as check
+from ..align import MOST_EXPERTS
 from ..postprocess import MOST_SLOTS
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     softcap: float = 0.0
 
 
-def most_picks(experts: int, groups: int, top_groups: int) -> tuple[int, str]:
+def max_top_k(experts: int, groups: int, top_groups: int) -> tuple[int, str]:
     """The largest `top_k`, and where that bound comes from."""
     eligible = top_groups * (experts // groups)
     if eligible <= MOST_SLOTS:
@@ -30,7 +30,7 @@ def most_picks(experts: int, groups: int, top_groups: int) -> tuple[int, str]:
     return MOST_SLOTS, "the most that is supported"
 
 
-def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
+def checked_rule(rule: Rule, logits: Any, bias: Any) -> Rule:
     check.tensor("logits", logits, check.FLOATS, (2,))
     tokens, experts = logits.shape
     if isinstance(tokens, int) and tokens > _MOST_TOKENS:  # a traced size is checked when the call runs
@@ -38,7 +38,7 @@ def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
     if not 1 <= experts <= MOST_EXPERTS:
         raise ValueError(f"logits has {experts} experts but must have 1 to {MOST_EXPERTS}")
     if bias is not None:
-        check.tensor("bias", bias, check.FLOATS, (1,), logits.device)
+        check.tensor("bias", bias, check.FLOATS, (1,))
         if bias.shape[0] != experts:
             raise ValueError(f"bias has {bias.shape[0]} entries but logits has {experts} experts")
 
@@ -46,7 +46,7 @@ def checked(rule: Rule, logits: Any, bias: Any) -> Rule:
     if experts % groups:
         raise ValueError(f"groups is {groups}, which does not divide {experts} experts")
     top_groups = check.integer("top_groups", rule.top_groups, 1, groups, "the number of groups")
-    top_k = check.integer("top_k", rule.top_k, 1, *most_picks(experts, groups, top_groups))
+    top_k = check.integer("top_k", rule.top_k, 1, *max_top_k(experts, groups, top_groups))
 
     check.one_of("scoring", rule.scoring, SCORINGS)
     check.one_of("renormalize", rule.renormalize, (True, False))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...runtime._key_kernels import LOWEST, NEVER, from_key, to_key
+from ...runtime.triton import LOWEST, NEVER, from_key, to_key
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
 

@@ -3,7 +3,7 @@
 #include "moe/route/choice.cuh"
 #include "moe/route/groups.cuh"
 #include "moe/route/select.cuh"
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 // A lane's share of a row. Past the last expert it is -inf, which loses every tie by its id.
 template <int COUNT, class T> __device__ void load_share(const T* row, int lane, float (&values)[PER_LANE]) {

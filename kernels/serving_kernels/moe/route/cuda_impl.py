@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ...runtime._backends import power_of_two
-from ...runtime._cuda_launchers import multiprocessors, pack_width, shipped_kernel
-from ..postprocess._types import PostProcess, Routing
+from ...runtime.cuda import multiprocessors, pack_width, shipped_kernel
+from ...runtime.sizes import cdiv, next_power_of_2
+from ..postprocess import PostProcess, Routing
 from ..postprocess.cuda_impl import post_arguments
 from ._outputs import Buffers, routing_in
 from ._rule import Rule
@@ -26,8 +26,8 @@ def untuned(case: dict[str, Any]) -> dict[str, Any]:
 
 
 def _group_lanes(experts: int, groups: int, lanes: int) -> int:
-    group_size, per_lane = experts // groups, -(-experts // lanes)
-    count = power_of_two(group_size // per_lane)
+    group_size, per_lane = experts // groups, cdiv(experts, lanes)
+    count = next_power_of_2(group_size // per_lane)
     return count if count * per_lane == group_size else 0
 
 
@@ -47,7 +47,7 @@ def most_warps(experts: int, groups: int, lanes: int) -> int:
 
 def _grid(tokens: int, per_block: int, most_each: int, processors: int) -> int:
     """A large batch gives every multiprocessor as many blocks, since the fullest one sets the time."""
-    blocks = -(-tokens // per_block)
+    blocks = cdiv(tokens, per_block)
     if tokens > _LIGHT_LOAD * processors:
         blocks += -blocks % processors
     return min(blocks, most_each * processors)
@@ -72,7 +72,7 @@ def topk_route(
     if not tokens:
         return out
     lanes = _TEAM if LANES < 32 and suits_teams(experts, rule, bias is not None) else 32
-    per_lane, warps = -(-experts // lanes), min(WARPS, most_warps(experts, rule.groups, lanes))
+    per_lane, warps = cdiv(experts, lanes), min(WARPS, most_warps(experts, rule.groups, lanes))
     # A grid that was tuned for teams is too small for a warp a token.
     most_each = (_RESIDENT_WARPS if lanes == 32 and LANES < 32 else WARPS * BLOCKS) // warps
     blocks = _grid(tokens, 32 * warps // lanes, most_each, multiprocessors(logits.device))

@@ -3,7 +3,7 @@
 // Macros: EXPERTS, GROUPS, TOP_GROUPS, BIASED and THREADS, and GROUP_LANES: the lanes that hold a group, if that is a
 // whole power of two, and otherwise 0.
 #pragma once
-#include "runtime/keys.cuh"
+#include "runtime/cuda/keys.cuh"
 
 constexpr int WARPS = THREADS / 32, GROUP_SIZE = EXPERTS / GROUPS;
 

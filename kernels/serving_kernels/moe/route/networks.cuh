@@ -1,6 +1,6 @@
 // Sorting within a lane's registers. The comparisons are fixed at compile time, so no array is indexed at run time.
 #pragma once
-#include "runtime/intrinsics.cuh"
+#include "runtime/cuda/intrinsics.cuh"
 
 template <class T> __device__ void put_in_order(T& first, T& second) {
   const T larger = max(first, second);

@@ -2,7 +2,7 @@
 //
 // Macros: SCORING is SOFTMAX, SIGMOID or SQRTSOFTPLUS, and CAPPED is 1 if there is a soft cap.
 #pragma once
-#include "runtime/keys.cuh"
+#include "runtime/cuda/keys.cuh"
 
 enum Scoring { SOFTMAX, SIGMOID, SQRTSOFTPLUS };
 

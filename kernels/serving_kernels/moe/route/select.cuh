@@ -6,7 +6,7 @@
 // k winners' ids are found, afterwards and all at once.
 #pragma once
 #include "moe/route/networks.cuh"
-#include "runtime/keys.cuh"
+#include "runtime/cuda/keys.cuh"
 
 // Lane j ends up with pick j.
 struct Pick {

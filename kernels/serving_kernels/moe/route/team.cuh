@@ -5,7 +5,7 @@
 #pragma once
 #include "moe/route/choice.cuh"
 #include "moe/route/networks.cuh"
-#include "runtime/pack.cuh"
+#include "runtime/cuda/pack.cuh"
 
 constexpr int LISTED = TOP_K > 4 ? 8 : TOP_K > 2 ? 4 : 2;
 // A lane holds runs of this many neighbouring experts: one load's worth, or else one group.

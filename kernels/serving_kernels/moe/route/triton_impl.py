@@ -6,10 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ...runtime._backends import power_of_two
-from ...runtime._key_kernels import NEVER, from_key, to_key
-from ...runtime._triton_kernels import await_previous_kernel, launch_options
-from ..postprocess._types import PostProcess, Routing
+from ...runtime.sizes import cdiv, next_power_of_2
+from ...runtime.triton import NEVER, await_previous_kernel, from_key, launch_options, to_key
+from ..postprocess import PostProcess, Routing
 from ..postprocess.triton_impl import finish_routing, kernel_arguments, live_rows
 from ._outputs import Buffers, routing_in
 from ._rule import Rule
@@ -101,14 +100,14 @@ def topk_route(
     tokens, experts = logits.shape
     out = routing_in(buffers, logits, rule.top_k, post)
     group_size = experts // rule.groups
-    span = power_of_two(group_size)
+    span = next_power_of_2(group_size)
     # With a cap's product fused into the next subtraction, the peak less itself would not be 0.
     options = launch_options(PDL, logits.device) | {"enable_fp_fusion": not rule.softcap}
     if tokens:
         # The scale is passed at run time, so that it is not one more reason to compile.
-        _route[(-(-tokens // ROWS),)](
+        _route[(cdiv(tokens, ROWS),)](
             logits, bias, logits.stride(0), tokens, rule.scale, *kernel_arguments(post, out),
-            rule._replace(scale=1.0), group_size, span, span * power_of_two(rule.groups), ROWS,
+            rule._replace(scale=1.0), group_size, span, span * next_power_of_2(rule.groups), ROWS,
             num_warps=num_warps, **options,
         )  # fmt: skip
     return out

@@ -1,0 +1,55 @@
+"""The disk cache of compiled CUDA: one self-checking file for each program and compiler."""
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from pathlib import Path
+
+from ..files import user_dir, write_atomically
+from . import _nvrtc
+from ._nvrtc import Binary, Program
+
+# Part of the key: raise it when the file layout, the signature probe or the fixed options change.
+_FORMAT = 1
+
+
+def cache_dir() -> Path:
+    """`$SERVING_KERNELS_CACHE`, or `serving_kernels` in the user's cache folder. Safe to delete."""
+    return user_dir("SERVING_KERNELS_CACHE", "XDG_CACHE_HOME", "~/.cache")
+
+
+def load_or_build(program: Program) -> Binary:
+    """Processes that miss together each compile, and each write a whole file, so no lock is needed."""
+    identity = json.dumps([_FORMAT, _nvrtc.compiler_version(), dataclasses.astuple(program)])
+    path = cache_dir() / f"{_digest(identity.encode()).decode()}.bin"
+    if (binary := _read(path, program)) is None:
+        binary = _nvrtc.build(program)
+        _write(path, binary)
+    return binary
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _read(path: Path, program: Program) -> Binary | None:
+    try:
+        checksum, _, body = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if checksum != _digest(body):
+        warnings.warn(f"{path} is damaged; compiling it again", stacklevel=2)
+        return None
+    header, _, cubin = body.partition(b"\n")
+    symbol, parameters = json.loads(header)
+    return Binary(cubin, symbol, tuple(parameters), program)
+
+
+def _write(path: Path, binary: Binary) -> None:
+    body = json.dumps([binary.symbol, binary.parameters]).encode() + b"\n" + binary.cubin
+    try:
+        write_atomically(path, _digest(body) + b"\n" + body)
+    except OSError as error:
+        advice = "set SERVING_KERNELS_CACHE to a folder that can be written"
+        warnings.warn(f"cannot cache kernels in {path.parent} ({error.strerror}); {advice}", stacklevel=2)

@@ -1,0 +1,109 @@
+"""Load machine code onto a GPU and launch it on torch's current stream."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+from cuda.bindings import driver
+
+from ..target import Start
+from ..torch_private import current_stream_handle
+from ._nvrtc import Binary
+
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+
+
+def _call(function: Any, *args: Any) -> Any:
+    status, *results = function(*args)
+    if status:
+        raise RuntimeError(f"{function.__name__} failed: {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _dependent_launch() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+class Function:
+    """A kernel loaded on one GPU. It is never unloaded, since a captured graph may refer to it."""
+
+    def __init__(self, binary: Binary, device: int) -> None:
+        self._device = device
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, device))
+        self._context_id = int(self._context)
+        module = self._in_context(driver.cuModuleLoadData, binary.cubin)
+        self._function = self._in_context(driver.cuModuleGetFunction, module, binary.symbol.encode())
+        self._dependent = [_dependent_launch()]
+
+    def _in_context(self, function: Any, *args: Any) -> Any:
+        # The calling thread may have another GPU current, or none yet.
+        if int(driver.cuCtxGetCurrent()[1]) == self._context_id:
+            return _call(function, *args)
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
+            return _call(function, *args)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def launch(
+        self, grid: tuple[int, ...], block: tuple[int, ...], args: tuple, shared_bytes: int, dependent: bool
+    ) -> None:
+        if shared_bytes > _DEFAULT_SHARED_LIMIT:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._in_context(driver.cuFuncSetAttribute, self._function, limit, shared_bytes)
+        config = self._config(grid, block, shared_bytes, dependent)
+        config.hStream = current_stream_handle(self._device)
+        self._in_context(driver.cuLaunchKernelEx, config, self._function, args if args[0] else 0, 0)
+
+    def prepare(
+        self,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: tuple,
+        shared_bytes: int,
+        dependent: bool,
+        positions: list[int],
+        places: list[int],
+    ) -> Start:
+        """The same launch again, but the pointers at `positions` take the addresses at `places`."""
+        config, lock = self._config(grid, block, shared_bytes, dependent), threading.Lock()
+        cells = [ctype(value) for value, ctype in zip(*args, strict=True)]
+        table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
+        changing = list(zip(positions, places, strict=True))
+
+        # Through ctypes: cuda.bindings takes microseconds to wrap and unwrap what is ready-made here.
+        library, current, context, device = _library(), ctypes.c_void_p(), self._context_id, self._device
+        arguments = ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(self._function)), table, None
+        current_at, last_stream = ctypes.byref(current), None
+
+        def start(addresses: list[int]) -> None:
+            nonlocal last_stream
+            with lock:  # until the driver has copied the arguments
+                for position, place in changing:
+                    cells[position].value = addresses[place]
+                if (stream := current_stream_handle(device)) != last_stream:
+                    config.hStream = last_stream = stream
+                if library.cuCtxGetCurrent(current_at) or current.value != context:
+                    self._in_context(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(table), 0)
+                elif status := library.cuLaunchKernelEx(*arguments):
+                    raise RuntimeError(f"cuLaunchKernelEx failed: {driver.CUresult(status).name}")
+
+        return start
+
+    def _config(self, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int, dependent: bool) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes = shared_bytes
+        if dependent:
+            config.attrs, config.numAttrs = self._dependent, 1
+        return config

@@ -1,0 +1,60 @@
+"""What the annotations of an op's function say about its parameters, and the checks that follow from them."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+
+from .. import arguments as check
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The types of a union, without their own arguments: `[tuple, NoneType]` for `tuple[int, ...] | None`."""
+    members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
+    return [typing.get_origin(member) or member for member in members]
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.signature = inspect.signature(function, eval_str=True)
+        listed = self.signature.parameters.values()
+        self.positional = [each.name for each in listed if each.kind is each.POSITIONAL_OR_KEYWORD]
+        kinds = {each.name: alternatives(each.annotation) for each in listed}
+        self.dataclasses: dict[str, Any] = {name: kind for name, (kind, *_) in kinds.items() if is_dataclass(kind)}
+        self.tuples = [name for name in kinds if tuple in kinds[name]]
+        self._optional = {name for name in kinds if types.NoneType in kinds[name]}
+        self._types = {name: first for name, (first, *rest) in kinds.items() if rest in ([], [types.NoneType])}
+
+    def checked(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Each argument has its annotated type, and all tensors share a device. NumPy's numbers become Python's."""
+        tensors = {}
+        for name, value in given.items():
+            kind = None if value is None and name in self._optional else self._types.get(name)
+            if kind is float:
+                given[name] = check.number(name, value)
+            elif kind is int:
+                given[name] = check.integer(name, value, -(2**63), 2**63 - 1)
+            elif (kind is torch.Tensor or (kind and name in self.dataclasses)) and not isinstance(value, kind):
+                needed = "tensor" if kind is torch.Tensor else kind.__name__
+                raise TypeError(f"{name} is {type(value).__name__} but must be a {needed}")
+            elif isinstance(value, torch.Tensor):
+                tensors[name] = value
+            elif kind and name in self.dataclasses:
+                tensors |= {f"{name}.{k}": item for k, item in vars(value).items() if isinstance(item, torch.Tensor)}
+        if len({tensor.device for tensor in tensors.values()}) > 1:
+            first = next(tensors[name] for name in self.signature.parameters if name in tensors)
+            for name, tensor in tensors.items():
+                check.on_device(name, tensor, first.device)
+        return given
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Not `Signature.bind`, which is slow. A missing or unknown argument raises when the function is called."""
+        given = {name: value for name, value in zip(self.positional, args, strict=False)}  # noqa: C416, for Dynamo
+        given.update(kwargs)
+        if len(given) < len(args) + len(kwargs):
+            self.signature.bind(*args, **kwargs)  # raises
+        return given

@@ -1,0 +1,48 @@
+"""Every use of torch's private API, so that a new torch release has one file to break."""
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_structure
+
+# The public forms of these three take microseconds. A CPU build of torch lacks the first two.
+current_stream_handle = getattr(torch._C, "_cuda_getCurrentRawStream", torch.cuda.current_stream)
+current_device_index = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+increment_versions = torch._C._increment_version
+
+version_counter = operator.attrgetter("_version")
+has_storage = torch._C._has_storage
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+copy_each = torch._foreach_copy_
+spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
+
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """Sees each torch op, as its base class does, but does not take a second to import Dynamo first."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def is_tracing(values: Iterable[object]) -> bool:
+    """Whether a call with these arguments is being traced by something that sees torch ops but not kernel launches."""
+    if torch.jit.is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+        return True
+    if dispatch_mode_count() and any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES):
+        return True
+    return any(_stands_for_a_tensor(value) for value in values if isinstance(value, torch.Tensor))
+
+
+def _stands_for_a_tensor(value: torch.Tensor) -> bool:
+    return type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch._is_functional_tensor(value)
+
+
+def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
+    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

@@ -1,0 +1,10 @@
+"""Triton kernels: interpret them on a CPU, compile them without a GPU, and share helpers. This imports Triton."""
+
+from ._arithmetic import widened
+from ._bounds import Bounds, OutOfBounds
+from ._interpreter import Programs, flattened, interpret_launch, is_on_cpu, written_function
+from ._key_kernels import LOWEST, NEVER, from_key, to_key
+from ._launch_kernels import await_previous_kernel, launch_options
+from ._offline import compile_launch, unescaped
+from ._recording import recording_launches
+from ._redirect import Diversion, launches_to

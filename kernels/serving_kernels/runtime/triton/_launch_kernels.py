@@ -1,0 +1,26 @@
+"""Pieces that all our Triton kernels share."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..target import capability
+
+
+def launch_options(dependent: bool, device: torch.device) -> dict[str, bool]:
+    """Keyword arguments for a kernel that calls `await_previous_kernel(PDL)`.
+
+    Programmatic dependent launch lets a kernel start while the one ahead still runs. It needs sm_90.
+    """
+    enabled = dependent and capability(device) >= 90
+    # Fused multiply-add is named because its default differs between Triton releases.
+    return {"PDL": enabled, "launch_pdl": enabled, "enable_fp_fusion": True}
+
+
+@triton.jit
+def await_previous_kernel(PDL: tl.constexpr):
+    """Must come before the kernel's first load or store."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()

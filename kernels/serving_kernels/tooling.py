@@ -1,0 +1,37 @@
+"""Everything that the workbench uses of this package beyond its public API. It may change in any release."""
+
+from .graphs import PHASES, capture_graph
+from .moe.align import MOST_EXPERTS
+from .moe.route import SCORINGS, Rule, checked_rule, max_top_k
+from .runtime import arguments
+from .runtime.arguments import FLOATS
+from .runtime.cuda import compiler_version
+from .runtime.dispatch import (
+    TABLE_FORMAT,
+    TABLE_VERSION,
+    Backends,
+    Entry,
+    plans,
+    read_document,
+    read_table,
+    shipped_tables,
+    table_paths,
+    whole_case,
+)
+from .runtime.files import write_atomically
+from .runtime.sizes import cdiv, span
+from .runtime.target import parse_arch
+from .runtime.torch_private import TorchDispatchMode, copy_each, spin_gpu
+from .runtime.triton import (
+    Bounds,
+    Diversion,
+    OutOfBounds,
+    Programs,
+    await_previous_kernel,
+    flattened,
+    launch_options,
+    launches_to,
+    unescaped,
+    widened,
+    written_function,
+)

@@ -1,0 +1,3 @@
+"""The `workbench` command."""
+
+from ._app import app, main

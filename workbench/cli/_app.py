@@ -1,0 +1,212 @@
+"""The `workbench` command. It exits with 1 for a fault in a kernel or table, and with 2 for bad input."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from serving_kernels.runtime import NoGpuError
+
+from .. import commands
+from ..builtin_ops import BuiltinOps
+from ..checking import Mismatch
+from ..declaring import label
+from ..scaffolding import create, next_steps, plan_for
+from ..storage import load, save
+from ..timing import Bench
+from ..tuning import SweepFailed, import_ray
+from . import _doctor, _lab
+from ._options import Cases, ImplNames, JsonPath, Models, OpNames, OpsFile, assignments, selected_ops, selections
+
+app = typer.Typer(
+    help="Check, time and tune GPU kernels.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option("--dir", file_okay=False, help="Where your notebooks live.")] = Path(
+        "workbench-notebooks"
+    ),
+    copy_only: Annotated[bool, typer.Option("--copy-only", help="Do not start JupyterLab.")] = False,
+) -> None:
+    """Open JupyterLab on your copy of the notebooks. Other options go to Jupyter."""
+    copied, kept = _lab.copy_notebooks(folder)
+    if copied:
+        print(f"Copied {len(copied)} files to {folder}.")
+    if kept:
+        print(f"Kept your {', '.join(map(str, kept))}. Delete a file to get the shipped one again.")
+    if not copy_only:
+        sys.stdout.flush()
+        command = _lab.lab_command(folder, context.args)
+        os.execv(command[0], command)
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine can do, and how to get the rest."""
+    is_broken = False
+    for ability in _doctor.abilities():
+        print(f"{'yes' if ability.works else 'no':4}{ability.name:24}{ability.detail}", flush=True)
+        if not ability.works:
+            print(f"{'':28}To get it: {ability.remedy}")
+            is_broken |= ability.required
+    raise typer.Exit(is_broken)
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Of the op and of its function, such as rms_norm.")],
+    folder: Annotated[
+        Path | None, typer.Option("--dir", file_okay=False, help="Make the op's folder in this one.")
+    ] = None,
+) -> None:
+    """Write a working op to change into your own: reference, kernel, declaration, test and notebook.
+
+    In a checkout of the workbench it follows that layout. Elsewhere it writes one folder, NAME.
+    """
+    plan = plan_for(name, folder, taken=list(BuiltinOps()))
+    print("Wrote", *create(plan), sep="\n  ")
+    print("Next", *next_steps(plan), sep="\n  ")
+
+
+@app.command()
+def check(
+    ops: OpNames = None,
+    impl: ImplNames = None,
+    case: Cases = None,
+    model: Models = None,
+    file: OpsFile = None,
+    config: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="In place of the incumbent's.")] = None,
+    tensors: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Arguments saved as safetensors.")
+    ] = None,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run under compute-sanitizer.")] = False,
+    tool: Annotated[str, typer.Option(help="The sanitizer's tool.")] = "memcheck",
+) -> None:
+    """Compare implementations with their reference."""
+    settings = assignments(config)
+    if several := [name for name, values in settings.items() if len(values) > 1]:
+        raise ValueError(f"--config gives {several[0]} several values, but a check takes one")
+    chosen = {name: values[0] for name, values in settings.items()}
+    is_wrong = False
+    for _, targets, narrow in selections(ops, file, impl, case, model):
+        try:
+            report = commands.check(*targets, config=chosen, tensors=tensors, sanitize=sanitize and tool, **narrow)
+            print(report, flush=True)
+            is_wrong |= not any(outcome.status in ("passed", "compiled") for outcome in report.outcomes)
+        except Mismatch as mismatch:
+            print(mismatch, flush=True)
+            is_wrong = True
+    raise typer.Exit(is_wrong)
+
+
+@app.command()
+def bench(
+    ops: OpNames = None,
+    impl: ImplNames = None,
+    case: Cases = None,
+    model: Models = None,
+    file: OpsFile = None,
+    json: JsonPath = None,
+    peers: Annotated[bool, typer.Option(help="Time torch and the installed peers too.")] = True,
+    cache: Annotated[str | None, typer.Option(help="cold or warm, in place of the op's own.")] = None,
+    against: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Fail if slower than these saved results.")
+    ] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The slowdown that --against allows.")] = 0.05,
+    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the figures to this HTML file.")] = None,
+) -> None:
+    """Time implementations beside their peers and the floor. Without a GPU, show the recorded results."""
+    chosen = selections(ops, file, impl, case, model)
+    old = {result.op: result for result in load(against) if isinstance(result, Bench)} if against else {}
+    if against:
+        if not torch.cuda.is_available():
+            raise NoGpuError("--against compares fresh timings, which take a GPU")
+        if missing := [op.name for op, _, _ in chosen if op.name not in old]:
+            raise ValueError(f"{against} has no timings of {', '.join(missing)}; name the ops that it has")
+    results = []
+    for _, targets, narrow in chosen:
+        results.append(commands.bench(*targets, peers=peers, cache=cache, **narrow))
+        print(results[-1], end="\n\n", flush=True)
+        if json:
+            save(results, json)
+    if plot:
+        figures = [result.plot().to_html(full_html=False, include_plotlyjs=i == 0) for i, result in enumerate(results)]
+        plot.write_text(f'<!doctype html><meta charset="utf-8">{"".join(figures)}', encoding="utf-8")
+    if against:
+        slower = [(result.op, change) for result in results for change in result.regressions(old[result.op], tolerance)]
+        for name, change in slower:
+            times = f"{change.old_us:.2f} to {change.new_us:.2f} us"
+            print(f"Regression: {name} {change.impl} at {label(change.case)}: {times}")
+        if slower:
+            raise typer.Exit(1)
+        print(f"Nothing is more than {tolerance:.0%} slower than in {against}.")
+
+
+@app.command()
+def sweep(
+    ops: OpNames = None,
+    impl: ImplNames = None,
+    case: Cases = None,
+    model: Models = None,
+    file: OpsFile = None,
+    json: JsonPath = None,
+    export: Annotated[bool, typer.Option("--export", help="Write the tables where backend='auto' finds them.")] = False,
+    export_to: Annotated[
+        Path | None, typer.Option(help="Write the tables to this folder or .json file instead.")
+    ] = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds to search, for each op.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds after which a config counts as hung.")] = 60,
+    store: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The file to keep results in and resume from.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Measure everything again.")] = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over this Ray cluster.")] = None,
+) -> None:
+    """Find the fastest right config for each case. --case also narrows a config parameter."""
+    chosen = selections(ops, file, impl, case, model, configs=True)
+    if ray:
+        import_ray().init(address=ray)
+    elif (export or export_to) and not torch.cuda.is_available():
+        raise NoGpuError("a table needs timings, which take a GPU")
+    results = []
+    for _, targets, narrow in chosen:
+        results.append(
+            commands.sweep(*targets, budget=budget, timeout=timeout, store=store, fresh=fresh, ray=bool(ray), **narrow)
+        )
+        print(results[-1], end="\n\n", flush=True)
+        if json:
+            save(results, json)
+        if export or export_to:
+            print(f"Wrote {results[-1].export(export_to)}", flush=True)
+
+
+@app.command()
+def audit(
+    ops: OpNames = None,
+    file: OpsFile = None,
+    table: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Only this table.")] = None,
+) -> None:
+    """Recheck the tuned tables, and fail if an entry is wrong, stale or beaten."""
+    is_sound = True
+    for op in selected_ops(ops, file):
+        result = commands.audit(op, table)
+        print(result, flush=True)
+        is_sound &= result.ok
+    raise typer.Exit(not is_sound)
+
+
+def main() -> None:
+    try:
+        app(prog_name="workbench")
+    except (Mismatch, SweepFailed) as fault:
+        print(fault, file=sys.stderr)
+        sys.exit(1)
+    except (ValueError, TypeError, OSError, ImportError, NoGpuError, torch.OutOfMemoryError) as error:
+        print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
+        sys.exit(2)

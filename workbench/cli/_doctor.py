@@ -1,0 +1,124 @@
+"""What this machine can do, and how to get the rest."""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+import serving_kernels as sk
+
+from ..builtin_ops import BuiltinOps
+from ..checking import find_sanitizer
+from ..common import DEFAULT_ARCH, this_arch, version_of
+from ..declaring import make_inputs
+
+_PEER_PACKAGES = {"sgl_kernel": "sglang-kernel"}
+_REINSTALL = "install the workbench again with its dependencies"
+
+
+@dataclass(frozen=True)
+class Ability:
+    """`remedy` is for when it does not work. Without a `required` one the installation is broken."""
+
+    name: str
+    works: bool
+    detail: str
+    remedy: str
+    required: bool = False
+
+
+def _attempt(name: str, probe: Callable[[], str], remedy: str, required: bool = False) -> Ability:
+    try:
+        return Ability(name, True, probe(), remedy, required)
+    except importlib.metadata.PackageNotFoundError:
+        return Ability(name, False, "not installed", remedy, required)
+    except Exception as error:
+        return Ability(name, False, str(error).partition("\n")[0], remedy, required)
+
+
+def _sum_ones(backend: str, device: str) -> None:
+    total = sk.sum_reduce(torch.ones(1, 2, 8, device=device), backend=backend)
+    if device != "meta" and total.tolist() != [[2.0] * 8]:
+        raise RuntimeError(f"a test kernel gave {total.tolist()}")
+
+
+def _interpreter() -> str:
+    _sum_ones("triton", "cpu")
+    return f"Triton {version_of('triton')}, torch {torch.__version__}"
+
+
+def _compiler(backend: str) -> str:
+    with sk.runtime.compile_only(DEFAULT_ARCH):
+        _sum_ones(backend, "meta")
+    return f"compiles for {DEFAULT_ARCH}"
+
+
+def _gpu() -> str:
+    if not torch.cuda.is_available():
+        raise RuntimeError("torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA")
+    for backend in ("triton", "cuda"):
+        _sum_ones(backend, "cuda")
+    return f"{torch.cuda.get_device_name()}, sm_{sk.runtime.capability('cuda')}"
+
+
+def _tables() -> str:
+    arch = this_arch()
+    ops = BuiltinOps().values()
+    untuned = []
+    for op in ops:
+        case = op.table_case(**make_inputs(op, op.cases[0])) if op.table_case else op.cases[0]
+        if sk.runtime.tuned_choice(op.name, arch, case) is None:
+            untuned.append(op.name)
+    if untuned:
+        raise RuntimeError(f"none on {arch} for {', '.join(untuned)}, which use default configs")
+    return f"every op has one for {arch}; yours go in {sk.runtime.tables_dir()}"
+
+
+def _cache() -> str:
+    folder = sk.runtime.cache_dir()
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise RuntimeError(f"{folder} cannot be written")
+    return str(folder)
+
+
+def _sanitizer() -> str:
+    if (program := find_sanitizer()) is None:
+        raise RuntimeError("not found")
+    return program
+
+
+def _peers() -> Iterator[Ability]:
+    packages: dict[str, str | None] = {}
+    for op in BuiltinOps().values():
+        for peer in op:
+            if peer.requires:
+                package = peer.requires.partition(".")[0]
+                packages[package] = packages.get(package) or peer._missing()
+    for package, missing in packages.items():
+        remedy = f"pip install {_PEER_PACKAGES.get(package, package)}, in a release built for your torch and GPU"
+        yield Ability(f"peer {package}", not missing, missing or version_of(package), remedy)
+
+
+def abilities() -> Iterator[Ability]:
+    yield _attempt("run Triton on the CPU", _interpreter, _REINSTALL, required=True)
+    yield _attempt("compile Triton", lambda: _compiler("triton"), _REINSTALL, required=True)
+    yield _attempt(
+        "compile CUDA C++", lambda: _compiler("cuda"), "pip install cuda-bindings nvidia-cuda-nvrtc", required=True
+    )
+    has_driver = shutil.which("nvidia-smi") is not None
+    remedy = (
+        "install a CUDA build of torch that suits the driver"
+        if has_driver
+        else "use an NVIDIA GPU, with a CUDA build of torch"
+    )
+    yield _attempt("run and time on a GPU", _gpu, f"{remedy}; until then timings are recorded ones")
+    yield _attempt("tuned tables", _tables, "workbench sweep --export")
+    yield _attempt("kernel cache", _cache, "set SERVING_KERNELS_CACHE to a folder that can be written")
+    yield _attempt("JupyterLab", lambda: importlib.metadata.version("jupyterlab"), "pip install jupyterlab")
+    yield _attempt("compute-sanitizer", _sanitizer, "install the CUDA toolkit, and set CUDA_HOME")
+    yield _attempt("sweeps on Ray", lambda: importlib.metadata.version("ray"), "pip install ray")
+    yield from _peers()

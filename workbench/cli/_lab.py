@@ -1,0 +1,43 @@
+"""Copy the notebooks out of the package, and open JupyterLab on them."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def shipped_notebooks() -> Path:
+    """Inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+
+
+def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Adds the files that `folder` lacks. Returns those, and the ones kept although they differ from ours."""
+    source = shipped_notebooks()
+    copied, kept = [], []
+    for original in sorted(source.rglob("*")):
+        relative = original.relative_to(source)
+        if not original.is_file() or any(part.startswith((".", "__")) for part in relative.parts):
+            continue
+        target = folder / relative
+        if not os.path.lexists(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, target)
+            copied.append(relative)
+        elif not target.is_file() or target.read_bytes() != original.read_bytes():
+            kept.append(relative)
+    return copied, kept
+
+
+def lab_command(folder: Path, extra: Sequence[str]) -> list[str]:
+    """Listens on loopback alone. Jupyter makes a token, and prints the address with it."""
+    first = min(path.name for path in shipped_notebooks().glob("*.ipynb"))
+    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
+    command += [f"--LabApp.default_url=/lab/tree/{first}"]
+    if not any(option.startswith(("--ip", "--ServerApp.ip")) for option in extra):
+        command.append("--ip=127.0.0.1")
+    if os.geteuid() == 0:  # usual in a container
+        command.append("--allow-root")
+    return [*command, *extra]

@@ -1,0 +1,8 @@
+"""The functions that a notebook calls. Each resolves its arguments, calls a lower layer and shows progress."""
+
+from ._assembly import assembly
+from ._bench import bench
+from ._check import check
+from ._compare import compare_generations, compare_graphs
+from ._sweep import audit, chosen_store, impls_to_tune, require_seconds, sweep
+from ._trace import trace

@@ -1,0 +1,75 @@
+"""`wb.assembly`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from serving_kernels import runtime
+from serving_kernels.tooling import parse_arch
+
+from ..common import this_arch
+from ..declaring import Config, Impl, Op, parameters_of, resolve
+from ..disassembly import Assembly, assemble, read_assembly
+from ..model_shapes import cases_of
+
+
+def assembly(
+    target: Op | Callable[..., Any],
+    /,
+    *args: Any,
+    config: Mapping[str, Any] | None = None,
+    arch: str | None = None,
+    **case: Any,
+) -> Assembly:
+    """The Triton IR, PTX and SASS of every kernel that a call launches, by source line. Needs no GPU.
+
+    `target` is an implementation, or any launcher followed by its own arguments. For an implementation,
+    keywords set config parameters or narrow the cases as in `check`, and the first case left is compiled.
+
+    config: launcher arguments to use in place of the incumbent's.
+    arch: such as "sm_80"; by default this GPU's, or sm_90.
+    """
+    if arch is None:
+        arch = this_arch()
+    parse_arch(arch)
+    if not isinstance(config, Mapping | None):
+        raise TypeError(f"config is {type(config).__name__} but must be a dict, such as {{'BLOCK': 256}}")
+    config = dict(config or {})
+    if isinstance(target, Op):
+        target = _only_impl(target)
+    if isinstance(target, Impl) and not args:
+        _move_config(target, case, config)
+        return assemble(target, cases_of(target.op, target.op.checks, case)[0], config, arch)
+    if not callable(target) or hasattr(target, "warmup"):  # a Triton kernel is callable only from another
+        raise TypeError(f"target is {target!r} but must be an implementation, or a function that launches kernels")
+    with runtime.compile_only(arch) as compiled:
+        target(*args, **case, **config)
+    return read_assembly(_name(target), arch, {}, config, compiled)
+
+
+def _name(launcher: Callable[..., Any]) -> str:
+    if isinstance(owner := getattr(launcher, "__self__", launcher), (Impl, runtime.CudaKernel)):
+        return owner.name
+    return getattr(launcher, "__name__", type(launcher).__name__)
+
+
+def _only_impl(op: Op) -> Impl:
+    first, *others = impls = resolve([op])
+    if others:
+        choices = ", ".join(f"{op.name}[{impl.name!r}]" for impl in impls)
+        raise ValueError(f"{op.name} has {len(impls)} implementations; choose one: {choices}")
+    return first
+
+
+def _move_config(impl: Impl, keywords: dict[str, Any], config: Config) -> None:
+    """Moves the keywords that are config parameters into `config`."""
+    parameters = inspect.signature(impl.function).parameters
+    not_config = {*parameters_of(impl.op.cases), *inspect.signature(impl.op.reference).parameters, "model"}
+    for name in [name for name in keywords if name in impl.space or name in parameters.keys() - not_config]:
+        if name in config:
+            raise ValueError(f"{name} is given twice, as a keyword and in config")
+        config[name] = keywords.pop(name)
+    impl._require_takes(config)
+    for name, value in config.items():
+        if isinstance(value, (list, range)) and value not in impl.space.get(name, [value]):
+            raise TypeError(f"{name} is {value!r} but must be one value; compare two configs with .diff")

@@ -1,0 +1,50 @@
+"""`wb.bench`."""
+
+from typing import Any
+
+import torch
+
+from serving_kernels.tooling import arguments as argument
+
+from ..common import this_machine
+from ..declaring import Impl, Op, resolve
+from ..isolation import gpu_turn
+from ..model_shapes import cases_of
+from ..storage import record, recorded_bench
+from ..timing import ROUNDS, Bench, run_bench
+from ..views import progress_bar
+
+
+def bench(
+    *targets: Op | Impl,
+    peers: bool = True,
+    cache: str | None = None,
+    rounds: int = ROUNDS,
+    isolate: bool = True,
+    **case: Any,
+) -> Bench:
+    """Check implementations, then time them beside torch, the installed peers and the floor.
+
+    Other keywords narrow the cases. Without a GPU nothing is run: the result is the recorded one, or empty.
+
+    model: as in `check`.
+    peers: False leaves the peers out, and the ratios are then to the first target.
+    cache: "cold" or "warm", in place of the op's own. Both are measured; this one counts.
+    isolate: False runs in this process, where a bad kernel can spoil the CUDA context.
+    """
+    impls = resolve(targets)
+    op = impls[0].op
+    impls += [impl for impl in op if peers and impl.is_peer and impl.name not in {named.name for named in impls}]
+    cases, cache = cases_of(op, [], case), chosen_cache(op, cache)
+    argument.integer("rounds", rounds, 5)
+    if not torch.cuda.is_available():
+        return recorded_bench(impls, cases, cache) or Bench(op.name, this_machine(), cache)
+    with gpu_turn(), progress_bar(f"timing {op.name}") as progress:
+        result = run_bench(impls, cases, cache, rounds, isolate, progress)
+    record(result, impls, cases)
+    return result
+
+
+def chosen_cache(op: Op, cache: str | None) -> str:
+    argument.one_of("cache", cache, ("cold", "warm", None))
+    return cache or op.cache

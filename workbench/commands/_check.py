@@ -1,0 +1,59 @@
+"""`wb.check`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..checking import Checker, CheckReport, load_tensors, require_sanitizer, run_check, run_sanitizer
+from ..common import tensors_in
+from ..declaring import Impl, Op, resolve
+from ..isolation import gpu_turn
+from ..model_shapes import cases_of
+from ..views import progress_bar
+
+
+def check(
+    *targets: Op | Impl,
+    config: Mapping[str, Any] | None = None,
+    tensors: str | os.PathLike[str] | None = None,
+    thorough: bool = True,
+    sanitize: bool | str = False,
+    isolate: bool | None = None,
+    **case: Any,
+) -> CheckReport:
+    """Compare implementations with their reference, and raise `Mismatch` at the first fault.
+
+    An op stands for all of its own implementations. Other keywords narrow the cases.
+
+    model: a name in `models`, a config.json or its folder, or a list of them. Each sets those of `experts`,
+        `top_k`, `hidden` and `vocab` that the cases have and no keyword gives, and a built-in op's router.
+    config: launcher arguments to use in place of the incumbent's.
+    tensors: a safetensors file whose tensors replace the same-named arguments of the first case.
+    thorough: False leaves out the other layouts, the side stream and the graph replay.
+    sanitize: True, or the name of a tool, to also run the cases under compute-sanitizer.
+    isolate: whether to run in a worker process. By default a GPU does and the interpreter does not.
+    """
+    impls, config = resolve(targets), dict(config or {})
+    op = impls[0].op
+    for impl in impls:
+        impl._require_takes(config)
+    cases, notes = cases_of(op, op.checks, case), []
+    saved = None if tensors is None else load_tensors(tensors)
+    if saved:
+        cases = cases[:1]
+        generated = [name for name in tensors_in(Checker(impls, saved).inputs(cases[0])) if name not in saved]
+        notes.append(f"Saved tensors: {', '.join(saved)}. Generated: {', '.join(generated) or 'none'}.")
+    tool = "memcheck" if sanitize is True else sanitize
+    if tool:
+        require_sanitizer(tool)
+    isolate = torch.cuda.is_available() if isolate is None else isolate
+    with gpu_turn(), progress_bar(f"checking {op.name}") as progress:
+        report = run_check(impls, cases, config, saved, isolate, thorough, progress)
+    if tool:
+        with gpu_turn():
+            run_sanitizer(Checker(impls, saved), cases, config, tool)
+        notes.append(f"compute-sanitizer ({tool}) found nothing.")
+    return dataclasses.replace(report, notes=notes)

@@ -1,0 +1,94 @@
+"""`wb.sweep` and `wb.audit`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from serving_kernels.tooling import arguments as argument
+
+from ..declaring import Impl, Op, resolve, values_of, with_space
+from ..isolation import gpu_turn
+from ..model_shapes import cases_of
+from ..storage import record, recorded_sweep
+from ..tuning import Audit, CustomTimer, Store, Sweep, default_store, make_plan, run_audit, run_sweep
+from ..views import progress_bar
+from ._bench import chosen_cache
+
+PathLike = str | os.PathLike[str]
+
+
+def sweep(
+    *targets: Op | Impl,
+    where: Callable[..., Any] | None = None,
+    budget: float | None = None,
+    timeout: float = 60.0,
+    cache: str | None = None,
+    store: PathLike | None = None,
+    fresh: bool = False,
+    thorough: bool = True,
+    timer: CustomTimer | None = None,
+    ray: bool = False,
+    **narrow: Any,
+) -> Sweep:
+    """Check and time every config on every case, in a worker process. Raises `SweepFailed` if none is right.
+
+    Other keywords narrow the cases, or replace the values swept for a config parameter. Without a GPU
+    every config is still checked and compiled.
+
+    model: as in `check`.
+    where: takes case and config parameters by name, and says whether to try the config.
+    budget: seconds for the search. Confirming and checking the winners comes on top.
+    timeout: seconds after which a config counts as hung.
+    store: the file that results are kept in and resumed from; by default one in the cache folder.
+    fresh: True measures everything again.
+    thorough: False gives the winners the plain check alone, as in `check`.
+    timer: `(run, config) -> microseconds`, in place of timing a CUDA graph.
+    ray: True spreads the cases over the Ray cluster that this process is connected to.
+    """
+    impls = impls_to_tune(targets, narrow)
+    op = impls[0].op
+    cases, cache = cases_of(op, [], narrow), chosen_cache(op, cache)
+    require_seconds(timeout=timeout, budget=1 if budget is None else budget)
+
+    plan = make_plan(impls, cache=cache, timer=timer, where=where, timeout=timeout, thorough=thorough)
+    kept = chosen_store(op, store)
+    with gpu_turn(), progress_bar(f"sweeping {op.name}") as progress:
+        result = run_sweep(plan, cases, kept, fresh=fresh, budget=budget, on_ray=ray, progress=progress)
+    if not result.best:
+        return dataclasses.replace(result, recorded=recorded_sweep(impls, cases, cache))
+    record(result, impls, cases)
+    return result
+
+
+def audit(op: Op, table: PathLike | None = None, *, timer: CustomTimer | None = None) -> Audit:
+    """Recheck the op's tuned tables for this GPU, the user's and the shipped one, or only `table`.
+
+    An entry is wrong if its config fails `check`, stale if the kernel has changed since the sweep, and
+    beaten if two sweeps in a row find a config over 5% faster. `timer` is as in `sweep`.
+    """
+    if not isinstance(op, Op):
+        raise TypeError(f"op is {op!r} but must be an op from @wb.op")
+    with gpu_turn(), progress_bar(f"auditing {op.name}") as progress:
+        return run_audit(op, None if table is None else Path(table).expanduser(), progress, timer)
+
+
+def impls_to_tune(targets: Sequence[Op | Impl], narrow: dict[str, Any]) -> list[Impl]:
+    """Takes the keywords that are config parameters out of `narrow`."""
+    impls = resolve(targets)
+    if any(isinstance(target, Op) for target in targets):
+        impls = [impl for impl in impls if impl.space] or impls
+    spaces = {name: narrow.pop(name) for name in list(narrow) if any(name in impl.space for impl in impls)}
+    spaces = {name: values if isinstance(values, range) else values_of(values) for name, values in spaces.items()}
+    return [with_space(impl, {name: spaces[name] for name in spaces if name in impl.space}) for impl in impls]
+
+
+def chosen_store(op: Op, path: PathLike | None) -> Store:
+    return default_store(op.name) if path is None else Store(Path(path).expanduser())
+
+
+def require_seconds(**limits: float) -> None:
+    for name, seconds in limits.items():
+        if argument.number(name, seconds) <= 0:
+            raise ValueError(f"{name} is {seconds} but must be a positive number of seconds")

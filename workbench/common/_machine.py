@@ -1,0 +1,52 @@
+"""What a result was measured on."""
+
+import datetime
+import importlib.metadata
+from dataclasses import dataclass
+
+import torch
+
+from serving_kernels import runtime
+from serving_kernels.tooling import compiler_version
+
+# What kernels are compiled for on a machine without a GPU.
+DEFAULT_ARCH = "sm_90"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`card` is None without a GPU."""
+
+    card: str | None
+    arch: str
+    versions: dict[str, str]
+    date: str
+
+    def __str__(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.card or 'a CPU'} ({versions}), {self.date}"
+
+
+def this_arch() -> str:
+    """What kernels are compiled for here."""
+    return f"sm_{runtime.capability('cuda')}" if torch.cuda.is_available() else DEFAULT_ARCH
+
+
+def this_machine() -> Machine:
+    import triton
+
+    versions = {
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "NVRTC": compiler_version().split()[1].rstrip(","),
+    }
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return Machine(card, this_arch(), versions, datetime.date.today().isoformat())
+
+
+def version_of(module: str) -> str:
+    package = importlib.import_module(module.partition(".")[0])
+    if version := getattr(package, "__version__", None):
+        return str(version)
+    names = importlib.metadata.packages_distributions().get(package.__name__)
+    return importlib.metadata.version(names[0]) if names else "unknown"

@@ -1,0 +1,290 @@
+"""Declare an op, and the implementations that compete on it."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from serving_kernels import runtime
+
+from ..common import tensors_in, this_arch
+from ._cases import Case, Config, completed, distinct
+
+Function = Callable[..., Any]
+Inputs = dict[str, Any]
+
+
+class Unsupported(ValueError):
+    """Raise this from an implementation that does not cover a case. It is reported, not counted as wrong."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Impl:
+    """One way to compute an op. Call it like the function that it wraps; on a CPU it is interpreted."""
+
+    op: "Op"
+    name: str
+    function: Function
+    space: Mapping[str, Any] = field(default_factory=dict)
+    where: Function | None = None
+    is_peer: bool = False
+    requires: str | None = None
+    is_compiled: bool = False
+    adapter: Function | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        on_cpu = any(t.is_cpu for t in tensors_in([args, kwargs]).values())
+        with runtime.interpret() if on_cpu else contextlib.nullcontext():
+            return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<{'peer' if self.is_peer else 'implementation'} {self.name} of {self.op.name}>"
+
+    @property
+    def defaults(self) -> Config:
+        parameters = inspect.signature(self.function).parameters
+        return {name: parameters[name].default for name in self.space}
+
+    def _missing(self) -> str | None:
+        """Why this peer cannot be imported, if it cannot."""
+        try:
+            if self.requires:
+                importlib.import_module(self.requires)
+        except Exception as error:  # a package built for another torch or GPU fails in many ways
+            if isinstance(error, ModuleNotFoundError) and f"{self.requires}.".startswith(f"{error.name}."):
+                return f"{error.name} is not installed"
+            return f"{self.requires} fails to import: {error!r}"
+        return None
+
+    def _launcher(self) -> Function:
+        return compiled_afresh(self.function) if self.is_compiled else self.function
+
+    def _incumbent(self, inputs: Inputs) -> Config:
+        """The config that a caller gets today."""
+        return self._tuned(inputs, this_arch()) if torch.cuda.is_available() else self.defaults
+
+    def _tuned(self, inputs: Inputs, arch: str) -> Config:
+        """The defaults, under the tuned table's choice for that architecture."""
+        if not (self.space and self.op.table_case):
+            return self.defaults
+        return self._tuned_at(self.op.table_case(**inputs), arch)
+
+    def _tuned_at(self, table_case: Mapping[str, Any], arch: str) -> Config:
+        choice = runtime.tuned_choice(self.op.name, arch, table_case, backend=self.name)
+        return self.defaults | dict(choice.config if choice else {})
+
+    def _require_takes(self, config: Config) -> None:
+        parameters = inspect.signature(self.function).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if (unknown := config.keys() - parameters.keys()) and not takes_any:
+            raise ValueError(f"config has {min(unknown)}, which {self.name} does not take")
+
+
+def compiled_afresh(function: Function) -> Function:
+    """`torch.compile` for one shape.
+
+    Dynamo files its work under the code object, and after eight shapes quietly runs eagerly instead.
+    A copy of the code has a file of its own.
+    """
+    if not isinstance(function, types.FunctionType):
+        return compiled_afresh(lambda *args, **kwargs: function(*args, **kwargs))
+    # Not a wrapper: Dynamo would look for an inlined function's globals in the worker's own __main__.
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return torch.compile(copy, dynamic=False)
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """A reference, its cases and its implementations. Made by `op`; `an_op["name"]` gives an implementation."""
+
+    name: str
+    reference: Function
+    inputs: Callable[..., Inputs]
+    cases: list[Case]
+    checks: list[Case]
+    writes: tuple[str, ...]
+    compare: Function | None
+    rtol: float | None
+    atol: float | None
+    nbytes: Callable[..., int] | None
+    table_case: Callable[..., dict[str, Any]] | None
+    cache: str
+    repeatable: bool
+    impls: dict[str, Impl] = field(default_factory=dict)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.reference(*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Impl:
+        if name not in self.impls:
+            raise KeyError(f"{self.name} has no implementation {name!r}; it has: {', '.join(self.impls)}")
+        return self.impls[name]
+
+    def __iter__(self) -> Iterator[Impl]:
+        return iter(self.impls.values())
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}: {', '.join(self.impls)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker is sent the implementations that it needs, not every one tried in the notebook.
+        return {**vars(self), "impls": {}}
+
+    def impl(
+        self,
+        function: Function | None = None,
+        /,
+        *,
+        name: str | None = None,
+        where: Function | None = None,
+        **space: Any,
+    ) -> Any:
+        """Decorate a launcher that takes the reference's arguments. One of the same name is replaced.
+
+        Each keyword lists the values to sweep for one of the launcher's own keyword arguments, whose
+        default is the incumbent. `where` takes any of those and of the case's parameters by name, and
+        says whether to try that config.
+        """
+
+        def add(function: Function) -> Impl:
+            impl = Impl(self, name or function.__name__, function, where=where)
+            self.impls[impl.name] = impl = with_space(impl, space)
+            return impl
+
+        return add if function is None else add(function)
+
+    def peer(
+        self,
+        function: Function | None = None,
+        /,
+        *,
+        name: str | None = None,
+        requires: str | None = None,
+        adapter: Function | None = None,
+    ) -> Any:
+        """Decorate a rival to measure against. It is left out, with the reason, if `requires` cannot be imported.
+
+        `adapter(peer, **arguments)` is for a rival with another contract, such as results in another order. It calls
+        the rival and returns what the reference would. Checks go through it, and timing does not.
+        """
+
+        def add(function: Function) -> Impl:
+            impl = Impl(self, name or function.__name__, function, is_peer=True, requires=requires, adapter=adapter)
+            self.impls[impl.name] = impl
+            return impl
+
+        return add if function is None else add(function)
+
+    def _writes(self, path: str) -> bool:
+        return any(re.match(rf"{re.escape(name)}($|[.\[])", path) for name in self.writes)
+
+
+def with_space(impl: Impl, space: Mapping[str, Any]) -> Impl:
+    parameters = inspect.signature(impl.function).parameters
+    for name, values in space.items():
+        if name not in parameters or parameters[name].default is inspect.Parameter.empty:
+            raise ValueError(f"{name} is swept, so {impl.name} must take it as a keyword with a default")
+        if isinstance(values, str) or not isinstance(values, Sized):
+            raise TypeError(f"{name} is {values!r} but must be a list of values to sweep")
+        if not len(values):
+            raise ValueError(f"{name} has no values to sweep")
+    return dataclasses.replace(impl, space={**impl.space, **space})
+
+
+def op(
+    *,
+    inputs: Callable[..., Inputs],
+    cases: Iterable[Mapping[str, Any]] = ({},),
+    writes: Sequence[str] = (),
+    checks: Iterable[Mapping[str, Any]] = (),
+    name: str | None = None,
+    compare: Function | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    nbytes: Callable[..., int] | None = None,
+    eager: Function | None = None,
+    cache: str = "cold",
+    repeatable: bool = True,
+    table_case: Callable[..., dict[str, Any]] | None = None,
+) -> Callable[[Function], Op]:
+    """Decorate a plain torch function, to make it the specification of an op.
+
+    inputs: takes a case and returns the arguments as a dict. It runs seeded, on the workbench's device.
+    cases: the cases to check and time, usually a `grid`.
+    writes: the arguments that are written. Whatever is returned is compared too.
+    checks: awkward cases, which are checked but not timed.
+    compare: `(got, expected, inputs)`, raising AssertionError; the first two map output names to tensors.
+    rtol, atol: in place of the tolerances of `assert_close`.
+    nbytes: takes the arguments, gives the fewest bytes to move. By default each tensor counts once.
+    eager: torch code to time, if the reference is slower than what an engineer would write.
+    cache: "cold" or "warm": where the op finds its inputs in real use, and so which time counts.
+    repeatable: False if two runs may differ in their last bits, as with atomic float adds.
+    table_case: takes the arguments, gives the fields by which the op looks up its tuned table.
+    """
+    if cache not in ("cold", "warm"):
+        raise ValueError(f"cache is {cache!r} but must be 'cold' or 'warm'")
+    if isinstance(writes, str):
+        raise TypeError(f"writes is a string but must be a list, such as [{writes!r}]")
+    timed, awkward = _completed("cases", inputs, cases), _completed("checks", inputs, checks)
+    if not timed:
+        raise ValueError("cases is empty")
+
+    def declare(reference: Function) -> Op:
+        op_name = name or reference.__name__
+        if not re.fullmatch(r"\w[\w.-]*", op_name):
+            raise ValueError(f"name is {op_name!r} but also names files: use letters, digits, '_', '.' and '-'")
+        declared = Op(
+            op_name,
+            reference,
+            inputs,
+            timed,
+            awkward,
+            tuple(writes),
+            compare,
+            rtol,
+            atol,
+            nbytes,
+            table_case,
+            cache,
+            repeatable,
+        )
+        for peer, is_compiled in (("torch eager", False), ("torch.compile", True)):
+            declared.impls[peer] = Impl(declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled)
+        return declared
+
+    return declare
+
+
+def _completed(name: str, inputs: Function, cases: Iterable[Mapping[str, Any]]) -> list[Case]:
+    listed = list(cases)
+    if not all(isinstance(case, Mapping) for case in listed):
+        raise TypeError(f"{name} must be a list of dicts, such as wb.grid(tokens=[1, 64])")
+    return distinct(completed(inputs, case) for case in listed)
+
+
+def resolve(targets: Sequence[Op | Impl]) -> list[Impl]:
+    """The implementations named. An op stands for all of its own, without its peers."""
+    impls: list[Impl] = []
+    for target in targets:
+        if not isinstance(target, (Op, Impl)):
+            raise TypeError(f"got {target!r}, but need an op from @wb.op or an implementation from its @impl")
+        own = [target] if isinstance(target, Impl) else [impl for impl in target if not impl.is_peer]
+        if not own:
+            raise ValueError(f"{target.name} has no implementation yet: add one with @{target.name}.impl")
+        impls += [impl for impl in own if impl not in impls]
+    if not impls:
+        raise TypeError("need an op or an implementation")
+    if any(impl.op is not impls[0].op for impl in impls):
+        raise ValueError(f"{impls} belong to different ops; if you ran an op's cell again, run theirs again too")
+    if len({impl.name for impl in impls}) < len(impls):
+        raise ValueError(f"{impls} must have different names")
+    return impls

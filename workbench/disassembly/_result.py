@@ -1,0 +1,44 @@
+"""One compiled kernel, as plain data."""
+
+from dataclasses import dataclass, field
+
+FORMS = ("ir", "ptx", "sass")
+
+
+def opcode(instruction: str) -> str:
+    """Of a SASS instruction, with its modifiers and without its predicate: `LDG.E.128`."""
+    return instruction.split()[instruction.startswith("@")]
+
+
+@dataclass(frozen=True)
+class Line:
+    """A source line and what came of it. What the compiler gives no line is under the file "" and line 0."""
+
+    file: str
+    number: int
+    text: str
+    ir: tuple[str, ...]
+    ptx: tuple[str, ...]
+    sass: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Counts are of SASS instructions as written, not as run. Loads and stores map bytes a thread to a count."""
+
+    name: str
+    language: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    instructions: int
+    loads: dict[int, int]
+    stores: dict[int, int]
+    spill_loads: dict[int, int]
+    spill_stores: dict[int, int]
+    lines: tuple[Line, ...] = field(repr=False)
+    sources: dict[str, dict[int, str]] = field(repr=False)
+    ttir: str = field(repr=False)
+    ttgir: str = field(repr=False)
+    ptx: str = field(repr=False)
+    sass: str = field(repr=False)

@@ -1,0 +1,5 @@
+"""Real models' shapes: the presets, Hugging Face configs, and the cases that a model stands for."""
+
+from ._cases import cases_of, is_shaped_by_models, shape_for
+from ._config import read_model
+from ._presets import PRESETS, Router, RouterName, name_of, router_named

@@ -1,0 +1,3 @@
+"""What the workbench adds to IPython: the `%%cuda` magic."""
+
+from ._magics import load_ipython_extension, register_in_running_shell

@@ -1,0 +1,47 @@
+"""Run jobs off the notebook's thread, one at a time."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from ..isolation import Cancelled, cancellation
+
+
+class JobQueue:
+    """Of the jobs that arrive while one runs, only the last is run. A job must report its own errors."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._next: Callable[[], None] | None = None
+        self._cancel = threading.Event()
+        self.is_busy = False
+
+    def submit(self, job: Callable[[], None]) -> None:
+        with self._changed:
+            self._next = job
+            if self._cancel.is_set():
+                self._cancel = threading.Event()
+            if not self.is_busy:
+                self.is_busy = True
+                threading.Thread(target=self._work, daemon=True).start()
+
+    def cancel(self) -> None:
+        """A job that has yet to start still runs, as far as its first wait, so that it can say that it stopped."""
+        self._cancel.set()
+
+    def wait(self, timeout: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self.is_busy, timeout)
+
+    def _work(self) -> None:
+        while job := self._take():
+            with contextlib.suppress(Cancelled):
+                job()
+
+    def _take(self) -> Callable[[], None] | None:
+        with self._changed:
+            job, self._next = self._next, None
+            self.is_busy = job is not None
+            cancellation.set(self._cancel)
+            self._changed.notify_all()
+            return job

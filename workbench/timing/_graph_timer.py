@@ -1,0 +1,99 @@
+"""Time one case inside CUDA graphs, with its inputs in or out of the L2 cache."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from serving_kernels.tooling import copy_each
+
+from ..common import Sampler, capture, keep_gpu_busy, tensors_in
+from ..declaring import Inputs
+
+_MOST_CALLS = 100
+# Far more than L2 holds, so that the writes still there when the clock stops are a small share.
+_FOOTPRINT = 2 * 2**30
+# Graphs whose calls return more than this write to the same memory, or dozens of them would not fit.
+_MOST_PRIVATE_BYTES = 2**28
+
+
+class GraphTimer:
+    """Cold: each call in the graph has buffers of its own, and L2 is emptied before each replay.
+
+    Warm: all calls share one set. `updated` names the tensors that a call both reads and writes;
+    they are put back before each replay.
+    """
+
+    def __init__(
+        self, make_inputs: Callable[[int], Inputs], cache: str, updated: Sequence[str] = (), returned_bytes: int = 0
+    ) -> None:
+        first = make_inputs(0)
+        size = max(1, returned_bytes + sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(first).values()))
+        room = torch.cuda.mem_get_info()[0] // (4 * size)
+        self.calls = max(1, min(_MOST_CALLS, max(4, _FOOTPRINT // size), room))
+        self._cold = cache == "cold"
+        self.sets = [first, *(map(make_inputs, range(1, self.calls)) if self._cold else ())]
+        self._updated = [tensors_in(inputs)[name] for inputs in self.sets for name in updated]
+        self._originals = [tensor.clone() for tensor in self._updated]
+        l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+        self._evictor = torch.ones(l2_bytes, dtype=torch.float32, device="cuda") if self._cold else None
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        self._shares_pool = returned_bytes * len(self.sets) > _MOST_PRIVATE_BYTES
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def _capture(self, launch: Callable[..., Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph, results = capture(lambda: self._run_all(launch), pool=self._pool_owner and self._pool_owner.pool())
+        if not self._shares_pool:
+            return graph, results
+        self._pool_owner = self._pool_owner or graph
+        return graph, None
+
+    def _run_all(self, launch: Callable[..., Any]) -> list[Any]:
+        results = []
+        for call in range(self.calls):
+            if self._cold:
+                results.append(launch(**self.sets[call]))  # kept, or the allocator would reuse their memory
+            else:
+                launch(**self.sets[0])
+        return results
+
+    def sampler(self, launch: Callable[..., Any], captures: int = 1) -> Sampler:
+        """Samples take turns over `captures` graphs, since two captures of one kernel differ a little."""
+        for inputs in self.sets[:2]:
+            launch(**inputs)
+        graphs = [self._capture(launch) for _ in range(captures)]
+        for graph, _ in graphs:
+            graph.replay()
+
+        def sample() -> float:
+            graphs.append(graphs.pop(0))
+            return self._replay(graphs[0][0])
+
+        return sample
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
+        start, end = self._events
+        if self._updated:
+            copy_each(self._updated, self._originals)
+        if self._evictor is not None:
+            self._evictor.sum()  # reads, because writing would leave dirty lines for the kernel to flush
+        keep_gpu_busy(microseconds=200)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / self.calls
+
+    def host_time(self, launch: Callable[..., Any]) -> float:
+        """Microseconds of CPU time to queue one eager call."""
+        times = []
+        for _ in range(7):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(10):
+                launch(**self.sets[0])
+            times.append((time.perf_counter() - start) * 1e6 / 10)
+        torch.cuda.synchronize()
+        return statistics.median(times)
