@@ -1,4 +1,4 @@
-"""Capture CUDA graphs quickly, and survive a function that cannot be captured."""
+"""Capture CUDA graphs quickly, and recover from a function that cannot be captured."""
 
 import contextlib
 import gc
@@ -16,12 +16,12 @@ _lock = threading.RLock()
 
 
 class CaptureError(RuntimeError):
-    """The function does something that a graph cannot record, such as wait for the GPU."""
+    """Raised when a function does something that a CUDA graph cannot capture, such as waiting for the GPU."""
 
 
 @contextlib.contextmanager
-def aside(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Work on `stream`, in order with the current one."""
+def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Run the block on `stream`, ordered after the current stream's earlier work and before its later work."""
     current = torch.cuda.current_stream(stream.device)
     stream.wait_stream(current)
     try:
@@ -34,9 +34,9 @@ def aside(stream: torch.cuda.Stream) -> Iterator[None]:
 def capture_graph(
     work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any, keep_graph: bool = False, mode: str = "global"
 ) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """As `torch.cuda.graph`, without the garbage collection that makes each capture take a tenth of a second."""
-    with _lock, _without_collection(), aside(stream), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # right for an empty batch
+    """Like `torch.cuda.graph`, but without the garbage collection that makes each capture take a tenth of a second."""
+    with _lock, _gc_disabled(), on_side_stream(stream), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # expected for an empty batch
         graph = torch.cuda.CUDAGraph(keep_graph=keep_graph)
         graph.capture_begin(pool, capture_error_mode=mode)
         try:
@@ -52,7 +52,7 @@ def capture_graph(
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """The collector might destroy an old graph, which CUDA forbids during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -64,7 +64,7 @@ def _without_collection() -> Iterator[None]:
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """A failed capture leaves torch's allocator and random generator believing that it goes on."""
+    """Clean up after a failed capture, which leaves torch's allocator and random generator in capture mode."""
     with contextlib.suppress(RuntimeError):
         graph.capture_end()
     with contextlib.suppress(RuntimeError):

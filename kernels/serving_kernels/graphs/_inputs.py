@@ -1,4 +1,4 @@
-"""What a runner's batched inputs must look like."""
+"""Describe and check the batched inputs of a `GraphRunner`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ LIVE = "live_tokens"
 
 
 class Inputs:
-    """Each input's dtype and the shape of its rows, from an example, and the value that pads it."""
+    """Each input's dtype and row shape, taken from an example, and its padding value."""
 
     def __init__(self, examples: Mapping[str, torch.Tensor], padding: Mapping[str, float]) -> None:
         if not isinstance(examples, Mapping):
@@ -21,7 +21,7 @@ class Inputs:
         self.device = next(iter(examples.values())).device
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"examples are on {self.device} but must be on a CPU or a CUDA GPU")
-        self._forms = {name: (example.shape[1:], example.dtype) for name, example in examples.items()}
+        self._specs = {name: (example.shape[1:], example.dtype) for name, example in examples.items()}
         for name, example in examples.items():
             self._check(name, example)
         if not isinstance(padding, Mapping):
@@ -36,13 +36,13 @@ class Inputs:
         with torch.inference_mode(False):  # or they could not be written outside that mode
             return {
                 name: torch.full((rows, *shape), self.padding[name], dtype=dtype, device=self.device)
-                for name, (shape, dtype) in self._forms.items()
+                for name, (shape, dtype) in self._specs.items()
             }
 
     def rows_of(self, inputs: dict[str, Any]) -> int:
-        """Checked in full, since `copy_` would quietly broadcast, convert and move."""
-        if inputs.keys() != self._forms.keys():
-            raise TypeError(f"the inputs are {list(inputs)} but must be {list(self._forms)}")
+        """Check the inputs and return their row count. `copy_` would silently broadcast, cast or change device."""
+        if inputs.keys() != self._specs.keys():
+            raise TypeError(f"the inputs are {list(inputs)} but must be {list(self._specs)}")
         counts = {self._check(name, value) for name, value in inputs.items()}
         if len(counts) > 1:
             listed = " and ".join(f"{name} has {len(value)}" for name, value in inputs.items())
@@ -51,7 +51,7 @@ class Inputs:
 
     def _check(self, name: str, value: Any) -> int:
         _check_has_rows(name, value)
-        (row, dtype), shape = self._forms[name], value.shape
+        (row, dtype), shape = self._specs[name], value.shape
         if value.dtype != dtype:
             raise TypeError(f"{name} is {value.dtype} but must be {dtype}, as its example was")
         if shape[1:] != row:

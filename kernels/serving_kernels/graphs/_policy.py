@@ -1,4 +1,4 @@
-"""Whether each phase runs in graphs."""
+"""Decide whether each phase, prefill or decode, runs in CUDA graphs."""
 
 import dataclasses
 import warnings
@@ -10,15 +10,15 @@ from ._sizes import PHASES
 
 @dataclasses.dataclass(frozen=True)
 class GraphPolicy:
-    """The user's choice for each phase. True and False always win, and None leaves it to the back end.
+    """Says whether prefill and decode run in CUDA graphs. True and False always win; None leaves it to the back end.
 
-    A back end that must take a slower path under capture says so in an attribute, with a reason for each phase
-    concerned: `capture_fallbacks = {"prefill": "it must compute every expert"}`.
+    A back end that must take a slower path under capture declares so in an attribute, with a reason for each
+    affected phase: `capture_fallbacks = {"prefill": "it must compute every expert"}`.
     """
 
     prefill: bool | None = None
     decode: bool | None = None
-    # Phases and reasons, or None until resolved. Kept apart from the choices, so that a default never passes for one.
+    # (phase, reason) pairs, or None until resolved. They are stored apart, so a default is never taken for a choice.
     _fallbacks: tuple[tuple[str, str], ...] | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -28,15 +28,15 @@ class GraphPolicy:
                 raise TypeError(f"{phase} is {choice!r} but must be True, False or None")
 
     def resolve(self, backend: object, *others: object) -> "GraphPolicy":
-        """This policy for the back ends that will really run. It warns once of whatever they turn off."""
-        fallbacks = tuple(pair for each in (backend, *others) for pair in _declared(each))
+        """Return this policy resolved for the back ends that will run. It warns once if they turn a phase off."""
+        fallbacks = tuple(pair for each in (backend, *others) for pair in _declared_fallbacks(each))
         known = self._fallbacks or ()
-        if news := [pair for pair in fallbacks if getattr(self, pair[0]) is None and pair not in known]:
-            warnings.warn(_explanation(news), stacklevel=2)
+        if unreported := [pair for pair in fallbacks if getattr(self, pair[0]) is None and pair not in known]:
+            warnings.warn(_explanation(unreported), stacklevel=2)
         return dataclasses.replace(self, _fallbacks=fallbacks)
 
     def enabled(self, phase: str) -> bool:
-        """A phase that the user has left open has no answer before `resolve`."""
+        """Return whether `phase` runs in graphs. For a phase left as None, this raises until `resolve` is applied."""
         check.one_of("phase", phase, PHASES)
         if (choice := getattr(self, phase)) is not None:
             return choice
@@ -45,7 +45,7 @@ class GraphPolicy:
         return phase not in dict(self._fallbacks)
 
 
-def _declared(backend: object) -> Iterator[tuple[str, str]]:
+def _declared_fallbacks(backend: object) -> Iterator[tuple[str, str]]:
     if backend is None or isinstance(backend, (str, list, tuple, set, Mapping)):
         raise TypeError(f"backend is {backend!r} but must be the back end itself, once it has been chosen")
     name = getattr(backend, "__name__", type(backend).__name__)

@@ -1,4 +1,4 @@
-"""Turn a call into something that can be replayed: a graph on a GPU, and its stand-in on a CPU."""
+"""Turn a call into something that can be replayed: a CUDA graph on a GPU, or an emulation of one on a CPU."""
 
 import threading
 import weakref
@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from serving_kernels.runtime.torch_private import tree_leaves, tree_map_only
-
-from ..runtime.torch_private import has_storage
-from ._capture import aside, capture_graph
+from ..runtime.torch_private import has_storage, tree_leaves, tree_map_only
+from ._capture import capture_graph, on_side_stream
 
 Work = Callable[[], Any]
 
@@ -24,14 +22,14 @@ _state = _State()
 
 
 def is_capturing() -> bool:
-    """Whether a `GraphRunner` is warming up or capturing the caller, which must then not wait for the GPU.
+    """Return whether a `GraphRunner` is warming up or capturing the caller, which must then not wait for the GPU.
 
-    On a CPU it also holds in the padded calls that stand in for replays.
+    On a CPU it is also true during the padded calls that emulate graph replays.
     """
     return _state.is_capturing
 
 
-def on_capture_path(work: Work) -> Any:
+def run_as_capturing(work: Work) -> Any:
     _state.is_capturing = True
     try:
         return work()
@@ -39,8 +37,8 @@ def on_capture_path(work: Work) -> Any:
         _state.is_capturing = False
 
 
-class _Watcher(TorchFunctionMode):
-    """Notes the memory that a function touches. Our launchers and Triton's show theirs by calling `data_ptr`."""
+class _StorageTracker(TorchFunctionMode):
+    """Records the storages that a function uses. Kernel launches, ours and Triton's, are seen calling `data_ptr`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,40 +53,40 @@ class _Watcher(TorchFunctionMode):
 
 
 class Recorder:
-    """Captures into one memory pool, and keeps alive the memory from outside it that its graphs point at."""
+    """Captures graphs into one memory pool, and keeps alive any memory outside the pool that they point to."""
 
     def __init__(self, device: torch.device) -> None:
         self._kept: set[torch.UntypedStorage] = set()
-        # A stream of its own, since cuBLAS has a workspace for each and two runners may replay at once.
+        # Each recorder has its own stream, since cuBLAS has one workspace per stream and runners may replay at once.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def record(self, work: Work) -> tuple[Callable[[], None], Any]:
-        """A function that does the work again, and the result that it overwrites."""
+        """Return a function that replays `work`, and the result that each replay overwrites."""
         if self._stream is None:
-            return _stand_in(work, self._warm_up(work))
-        with aside(self._stream):
+            return _emulate_on_cpu(work, self._warm_up(work))
+        with on_side_stream(self._stream):
             self._warm_up(work)
-        # Other threads may go on using the GPU meanwhile.
-        graph, result = capture_graph(lambda: on_capture_path(work), self._stream, self._pool, mode="thread_local")
+        # The thread-local mode lets other threads keep using the GPU during the capture.
+        graph, result = capture_graph(lambda: run_as_capturing(work), self._stream, self._pool, mode="thread_local")
         return graph.replay, result
 
     def _warm_up(self, work: Work) -> Any:
-        with _Watcher() as watcher:
-            on_capture_path(work)
-        # Again, as the capture will run it: being watched can change a function's path, and makes it recompile.
-        result = on_capture_path(work)
+        with _StorageTracker() as tracker:
+            run_as_capturing(work)
+        # Run it again as the capture will, since the tracker can change a function's path and makes it recompile.
+        result = run_as_capturing(work)
         # Temporaries are gone by now. What is left are weights, and workspaces that a larger call might replace.
-        self._kept.update(watcher.storages)
+        self._kept.update(tracker.storages)
         return result
 
 
-def _stand_in(work: Work, first: Any) -> tuple[Callable[[], None], Any]:
+def _emulate_on_cpu(work: Work, first: Any) -> tuple[Callable[[], None], Any]:
     with torch.inference_mode(False):  # or it could not be written outside that mode
         result = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), first)
 
     def replay() -> None:
-        for kept, new in zip(tree_leaves(result), tree_leaves(on_capture_path(work)), strict=True):
+        for kept, new in zip(tree_leaves(result), tree_leaves(run_as_capturing(work)), strict=True):
             if kept is not None:
                 kept.copy_(new)
 

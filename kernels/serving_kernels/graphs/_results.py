@@ -1,15 +1,15 @@
-"""Which of a function's results have a row for each token, and so must lose their padding."""
+"""Find which of a function's results have a row for each token, and so must have their padding rows removed."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from serving_kernels.runtime.torch_private import keystr, tree_flatten_with_path, tree_structure
+from ..runtime.torch_private import keystr, tree_flatten_with_path, tree_structure
 
 
 def batched_leaves(results: Mapping[int, Any], device: torch.device) -> list[bool]:
-    """`results` holds the function's at each size. One size cannot tell: there may be as many experts as tokens."""
+    """`results` maps each size to its result. One size is not enough: there may be as many experts as tokens."""
     (first_size, first), *others = results.items()
     for size, result in others:
         if tree_structure(result) != tree_structure(first):

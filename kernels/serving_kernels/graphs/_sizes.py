@@ -1,10 +1,10 @@
-"""The batch sizes that are worth a graph."""
+"""The batch sizes at which to capture CUDA graphs."""
 
 from ..runtime import arguments as check
 
 PHASES = ("prefill", "decode")
 
-# From each of these sizes on, the next lies that much higher.
+# {size: step}: from that size on, consecutive sizes are `step` apart.
 _STEPS = {
     "decode": {1: 1, 2: 2, 4: 4, 16: 8, 256: 16, 512: 32},
     "prefill": {4: 4, 32: 16, 256: 32, 512: 64, 1024: 256, 4096: 512},
@@ -12,7 +12,7 @@ _STEPS = {
 
 
 def capture_sizes(largest: int, *, phase: str = "decode") -> list[int]:
-    """SGLang's sizes up to `largest` tokens, ascending. As there, decode adds `largest` itself and prefill does not."""
+    """Return SGLang's batch sizes to capture, ascending up to `largest`. Only decode adds `largest` if it is absent."""
     largest = check.integer("largest", largest, 1, 2**24)
     check.one_of("phase", phase, PHASES)
     steps, sizes = _STEPS[phase], []

@@ -67,7 +67,7 @@ def test_padded_rows_are_not_treated_as_real(device):
 
     def step(logits, live_tokens):
         routing = sk.topk_route(logits, 2, post=sk.PostProcess(live_tokens=live_tokens, load=load, shared_experts=1))
-        return routing, routing.ids[-1], routing.weights[-1]  # the last row comes back even if it is dead
+        return routing, routing.ids[-1], routing.weights[-1]  # the last row comes back even if it is padding
 
     logits = torch.tensor([[0.0, 1, 3, 2], [3, 2, 1, 0], [0, 3, 2, 1], [3, 0, 1, 2]], device=device)
     runner = GraphRunner(step, {"logits": logits}, [4], padding={"logits": math.nan})
@@ -283,6 +283,6 @@ def test_a_write_to_an_input_by_one_of_our_kernels_is_refused(backend, device):
         sk.apply_bitmask(logits, bitmask, backend=backend)
 
     examples = {"logits": torch.ones(2, 32, device=device), "bitmask": torch.ones(2, 1, device=device).int()}
-    for _ in range(2):  # the second time, every call is a repeat
+    for _ in range(2):  # the second time, every call comes from the launch cache
         with pytest.raises(ValueError, match="writes to logits"):
             GraphRunner(step, examples, [2])
