@@ -1,4 +1,4 @@
-"""Grammar-constrained decoding. The classes here load xgrammar and transformers, when first asked for."""
+"""Grammar-constrained decoding. xgrammar and transformers are imported only when a class here is first used."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The matchers of a batch of requests, and their one mask."""
+"""The grammar matchers of a batch of requests, and the token bitmask that they share."""
 
 import functools
 import os
@@ -12,15 +12,16 @@ from ._mask import CpuMask, GpuMask
 from ._vocabulary import check_size
 from .bitmask import apply_bitmask
 
-# xgrammar starts its threads anew at each step, and one costs about as much as filling this many easy rows.
-_ROWS_A_THREAD = 8
+# xgrammar starts new threads at each step, and starting one costs about as much as filling this many simple rows.
+_ROWS_PER_THREAD = 8
 
 
 class GrammarBatch:
-    """A matcher for each constrained row of the logits. Rows start free. Use it from one thread at a time.
+    """Holds a grammar matcher for each constrained row of a batch, and masks the batch's logits in one launch.
 
-    `vocab_size` is the matchers', such as `GrammarCache.vocab_size`, and `device` is that of the logits.
-    The host waits for a GPU only when `max_pending` uploads are still queued. Up to `max_threads` fill the rows.
+    Every row starts out free (without a matcher). `vocab_size` must be that of the matchers, such as
+    `GrammarCache.vocab_size`, and `device` that of the logits. The host waits for a GPU only when `max_pending`
+    uploads are still queued. Up to `max_threads` threads fill the mask. Use a batch from one thread at a time.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class GrammarBatch:
         max_pending = check.integer("max_pending", max_pending, 1)
         self._vocab_size = check.integer("vocab_size", vocab_size, 1)
         self._max_threads = min(check.integer("max_threads", max_threads, 1), len(os.sched_getaffinity(0)))
-        self._filler = functools.cache(xgrammar.BatchGrammarMatcher)  # by its number of threads
+        self._batch_matcher = functools.cache(xgrammar.BatchGrammarMatcher)  # one for each number of threads
         self._matchers: list[xgrammar.GrammarMatcher | None] = [None] * max_rows
         words, device = cdiv(self._vocab_size, 32), _device(device)
         self._mask = CpuMask(max_rows, words) if device.type == "cpu" else GpuMask(max_rows, words, device, max_pending)
@@ -44,20 +45,21 @@ class GrammarBatch:
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens that the mask covers."""
         return self._vocab_size
 
     @property
     def bitmask(self) -> torch.Tensor:
-        """int32 [max_rows, words] on the device, at a fixed address. Free and finished rows are all ones."""
+        """The mask: int32 [max_rows, words], at a fixed device address. Free and finished rows are all ones."""
         return self._mask.buffer.bitmask
 
     @property
     def indices(self) -> torch.Tensor:
-        """int32 [max_rows] on the device, at a fixed address: i for a constrained row i, and otherwise -1."""
+        """The rows to mask: int32 [max_rows], at a fixed device address. Entry i is i if constrained, or else -1."""
         return self._mask.buffer.indices
 
     def join(self, row: int, matcher: xgrammar.GrammarMatcher | None) -> None:
-        """Put a request in a free row. With None, the request has no grammar and the row stays free."""
+        """Put a request's matcher in a free row. With None, the request has no grammar and the row stays free."""
         if self._matcher(row) is not None:
             raise ValueError(f"row {row} is taken; its request must leave first")
         if matcher is None:
@@ -70,13 +72,13 @@ class GrammarBatch:
         self._matchers[row] = matcher
 
     def leave(self, row: int) -> xgrammar.GrammarMatcher | None:
-        """Free a row. Its matcher comes back as it is, and can join another row."""
+        """Free a row and return its matcher, which keeps its state and can join another row."""
         matcher = self._matcher(row)
         self._matchers[row] = None
         return matcher
 
     def accept(self, row: int, token: int) -> None:
-        """Advance a row by one token, or raise ValueError and change nothing. A free row takes any token."""
+        """Advance a row by one token, or raise ValueError and change nothing. A free row accepts any token."""
         matcher = self._matcher(row)
         if matcher is None:
             return
@@ -88,7 +90,7 @@ class GrammarBatch:
             raise ValueError(f"the grammar of row {row} does not allow token {token} next")
 
     def rollback(self, row: int, tokens: int = 1) -> None:
-        """Take back a row's last tokens. The stop token counts as one."""
+        """Undo the last `tokens` tokens that a row accepted. The stop token counts as one."""
         matcher, tokens = self._matcher(row), check.integer("tokens", tokens, 0)
         if matcher is not None:
             try:
@@ -97,12 +99,12 @@ class GrammarBatch:
                 raise ValueError(f"tokens is {tokens}, but row {row} has accepted fewer") from None
 
     def is_finished(self, row: int) -> bool:
-        """Whether the row has accepted its stop token."""
+        """Return whether the row has accepted its stop token."""
         matcher = self._matcher(row)
         return matcher is not None and matcher.is_terminated()
 
     def jump_forward(self, row: int) -> str:
-        """The text that the row's grammar forces next, which may be empty. The row does not advance."""
+        """Return the text that the row's grammar forces next, which may be empty. The row does not advance."""
         matcher = self._matcher(row)
         if matcher is None or matcher.is_terminated():
             return ""
@@ -112,13 +114,13 @@ class GrammarBatch:
             return error.object[: error.start].decode()
 
     def fill(self) -> None:
-        """Bring `bitmask` and `indices` up to date, on the current stream. `apply` does this itself."""
+        """Bring `bitmask` and `indices` up to date, on the current stream. `apply` already does this."""
         self._fill(self._constrained())
 
     def apply(self, logits: torch.Tensor, *, backend: str = "auto") -> None:
         """Fill the mask, upload it, and mask `logits` [rows, width] in place with one launch.
 
-        Constrained rows also lose the columns past the vocabulary. Free and finished rows are not touched.
+        In constrained rows, the columns past the vocabulary are banned too. Free and finished rows are not touched.
         """
         check.tensor("logits", logits, check.FLOATS, (2,))
         (count, width), rows = logits.shape, self._constrained()
@@ -138,18 +140,18 @@ class GrammarBatch:
         return self._matchers[check.integer("row", row, 0, len(self._matchers) - 1, "a row of the batch")]
 
     def _constrained(self) -> list[int]:
-        # Asked anew at each step, as callers may advance a matcher directly.
+        # This is recomputed at each step, since callers may advance a matcher directly.
         return [i for i, matcher in enumerate(self._matchers) if matcher is not None and not matcher.is_terminated()]
 
     def _fill(self, rows: list[int]) -> None:
         with self._mask.writing() as buffer:
-            buffer.constrain(rows)
+            buffer.set_rows(rows)
             if rows:
-                filler = self._filler(min(self._max_threads, max(len(rows) // _ROWS_A_THREAD, 1)))
+                filler = self._batch_matcher(min(self._max_threads, max(len(rows) // _ROWS_PER_THREAD, 1)))
                 filler.batch_fill_next_token_bitmask([self._matchers[row] for row in rows], buffer.bitmask, rows)
 
     def _check_vocabulary(self, matcher: xgrammar.GrammarMatcher) -> None:
-        """Try the matcher now, or it would fail the whole batch's next step."""
+        """Test the matcher when it joins, since a wrong vocabulary size would fail the whole batch's next step."""
         check_size("matcher", matcher, self._vocab_size)
         if matcher.is_terminated():
             matcher = matcher.fork()

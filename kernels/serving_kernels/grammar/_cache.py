@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import xgrammar
 
 from ..runtime import arguments as check
+from ._limits import check_text
 from ._source import Source
 from ._vocabulary import new_matcher
 
@@ -26,7 +27,7 @@ class _Entry(NamedTuple):
 
 
 class GrammarCache:
-    """Compiles grammars for one tokenizer, and keeps those most recently used. Threads can share it.
+    """A thread-safe LRU cache that compiles grammars for one tokenizer and makes matchers from them.
 
     `tokenizer` is a Hugging Face tokenizer or an `xgrammar.TokenizerInfo`. `vocab_size` is the width of the
     model's logits, where that differs from the tokenizer's size.
@@ -42,11 +43,13 @@ class GrammarCache:
         self._entries: OrderedDict[Source, _Entry] = OrderedDict()  # least recently used first
         self._compiling: dict[Source, Future[xgrammar.CompiledGrammar]] = {}
         self._hits = self._misses = self._entry_bytes = 0
-        self._shared_bytes = self._rule_bytes = 0  # the compiler's: in grammars that are entries too, and in the rest
-        self._renew_compiler()
+        # The compiler's own caches hold grammars that are also entries here (shared), and the masks of single rules.
+        self._shared_bytes = self._rule_bytes = 0
+        self._reset_compiler()
 
     @property
     def vocab_size(self) -> int:
+        """The vocabulary size that the matchers are made for. Pass it to `GrammarBatch`."""
         return self._tokenizer.vocab_size
 
     def matcher(
@@ -57,7 +60,7 @@ class GrammarCache:
         ebnf: str | None = None,
         **options: Any,
     ) -> xgrammar.GrammarMatcher:
-        """A new matcher, at the start of the one grammar given. A bad grammar raises ValueError.
+        """Return a new matcher for exactly one of `json_schema`, `regex` and `ebnf`. A bad grammar raises ValueError.
 
         The options are xgrammar's: `any_whitespace`, `indent`, `separators`, `strict_mode`,
         `max_whitespace_cnt` and `any_order` for a schema, and `root_rule_name` for EBNF.
@@ -66,7 +69,7 @@ class GrammarCache:
         return new_matcher(self._grammar(source), self.vocab_size)
 
     def stats(self) -> CacheStats:
-        """`hits`, `misses`, `entries` and `bytes`. Waiting for another thread's compile counts as a hit."""
+        """Return the cache's `hits`, `misses`, `entries` and `bytes`. Waiting for another thread's compile is a hit."""
         with self._lock:
             return CacheStats(self._hits, self._misses, len(self._entries), self._entry_bytes + self._rule_bytes)
 
@@ -76,42 +79,42 @@ class GrammarCache:
                 self._hits += 1
                 self._entries.move_to_end(source)
                 return entry.grammar
-            if theirs := self._compiling.get(source):
+            if pending := self._compiling.get(source):
                 self._hits += 1
             else:
                 self._misses += 1
-                ours = self._compiling[source] = Future()
-        if theirs:
-            return theirs.result()
+                future = self._compiling[source] = Future()
+        if pending:
+            return pending.result()
         try:
             grammar = self._compile(source)
         except BaseException as error:
-            ours.set_exception(error)
+            future.set_exception(error)
             raise
         else:
-            ours.set_result(grammar)
+            future.set_result(grammar)
             return grammar
         finally:
             with self._lock:
                 del self._compiling[source]
 
     def _compile(self, source: Source) -> xgrammar.CompiledGrammar:
-        source.check_limits()
+        check_text(source.kind, source.text)
         compiler = self._compiler
         try:
             grammar = source.compile(compiler)
         except BaseException:
             with self._lock:
-                self._renew_compiler()  # it remembers failures too
+                self._reset_compiler()  # the old compiler would keep the failed grammar in its cache
             raise
         with self._lock:
-            self._keep(source, grammar, compiler)
+            self._insert(source, grammar, compiler)
         return grammar
 
-    def _keep(self, source: Source, grammar: xgrammar.CompiledGrammar, compiler: xgrammar.GrammarCompiler) -> None:
+    def _insert(self, source: Source, grammar: xgrammar.CompiledGrammar, compiler: xgrammar.GrammarCompiler) -> None:
         size = grammar.memory_size_bytes + 2 * sys.getsizeof(source.text)  # the compiler has a copy of the text
         if size > self._max_bytes:
-            self._renew_compiler()
+            self._reset_compiler()
             return
         self._entries[source] = _Entry(grammar, size)
         self._entry_bytes += size
@@ -122,14 +125,14 @@ class GrammarCache:
             self._evict(size)
 
     def _evict(self, newest_bytes: int) -> None:
-        """Free an eighth at once, since every eviction costs the compiler what it knows of common rules."""
+        """Free an eighth of the cache at once, since every eviction also drops the compiler's cache of rule masks."""
         entries = self._max_entries - self._max_entries // 8
         size = max(self._max_bytes - self._max_bytes // 8, newest_bytes)
         while len(self._entries) > entries or self._entry_bytes > size:
             self._entry_bytes -= self._entries.popitem(last=False)[1].bytes
-        self._renew_compiler()
+        self._reset_compiler()
 
-    def _renew_compiler(self) -> None:
+    def _reset_compiler(self) -> None:
         """Drop xgrammar's two inner caches, without disturbing a compile that is using them.
 
         One holds the masks of single rules, and makes a new schema several times quicker to compile. The other
@@ -153,6 +156,6 @@ def _tokenizer_info(tokenizer: Any, vocab_size: int | None) -> xgrammar.Tokenize
         raise TypeError(
             f"tokenizer is {type(tokenizer).__name__} but must be a Hugging Face tokenizer or an xgrammar.TokenizerInfo"
         )
-    if not info.stop_token_ids:  # xgrammar drops those that `vocab_size` cuts off, without a word
+    if not info.stop_token_ids:  # xgrammar silently drops the stop tokens that `vocab_size` cuts off
         raise ValueError(f"tokenizer has no stop token among its first {info.vocab_size} ids, so no request could end")
     return info

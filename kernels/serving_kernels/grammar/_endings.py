@@ -1,7 +1,7 @@
-"""Refuse a grammar that can trap a request in text without end.
+"""Reject a grammar that could force a request to generate text forever.
 
-xgrammar compiles `root ::= "a" root`, but its search for the jump-forward string then runs until memory is gone.
-That string is never longer than the shortest way to finish, so a bound on the one bounds the other.
+xgrammar compiles `root ::= "a" root`, but its search for the jump-forward string then runs out of memory. That string
+is never longer than the shortest way to finish the grammar, so limiting the shortest match also limits the search.
 """
 
 import collections
@@ -61,17 +61,17 @@ def _alternatives(grammar: xgrammar.Grammar) -> list[_Alternative]:
 
 def _shortest_of_regex(arguments: str) -> int:
     regex = unquote(re.findall(STRING, arguments)[0])
-    if "{" not in regex:  # then no match need be longer than the regex
+    if "{" not in regex:  # without counted repeats, the shortest match is no longer than the regex
         return 0
     try:
         grammar = xgrammar.Grammar.from_regex(regex)
-    except RuntimeError:  # the macro has a parser of its own, which takes a little more
+    except RuntimeError:  # the Regex macro has its own parser, which accepts a little more
         return 0
     return min(alternative.length for alternative in _resolved(_alternatives(grammar)) if alternative.rule == "root")
 
 
 def _resolved(alternatives: list[_Alternative]) -> list[_Alternative]:
-    """Add each rule's shortest length to the alternatives that use it, shortest rule first, as Dijkstra would."""
+    """Add each rule's shortest length to the alternatives that use it, shortest first (Dijkstra's algorithm)."""
     users = collections.defaultdict(list)
     for alternative in alternatives:
         for rule in alternative.unknown:

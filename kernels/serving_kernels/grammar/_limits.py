@@ -1,4 +1,4 @@
-"""Refuse the grammars that would crash xgrammar's compiler, or that it would misread, before it sees them."""
+"""Reject grammars that would crash xgrammar's compiler, or that it would misread, before it sees them."""
 
 import json
 import re
@@ -23,18 +23,16 @@ _EBNF = re.compile(rf"\#[^\r\n]*|{STRING}|{CLASS}|{_GROUPS}|(?P<macro>\bRegex(?=
 
 
 def schema_text(schema: dict[str, Any]) -> str:
-    """In the dict's own order, since the order of properties changes the language."""
-    # Measured first: a small dict that shares its parts can stand for more text than fits in memory.
+    """Serialise a schema in the dict's own order, since the order of properties changes what the grammar accepts."""
+    # Check the size first: a small dict with shared parts can expand to more text than fits in memory.
     size = 0
     for value, _ in _walk(schema):
         size += len(value) + 1 if isinstance(value, (str, dict, list, tuple)) else 1
         check_size("json_schema", size // 2)
     try:
         return json.dumps(schema, ensure_ascii=False, allow_nan=False)
-    except TypeError as error:
-        raise TypeError(f"json_schema is not JSON: {error}") from None
-    except ValueError as error:
-        raise ValueError(f"json_schema is not JSON: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"json_schema is not JSON: {error}") from None
 
 
 def check_size(name: str, size: int) -> None:
@@ -47,7 +45,7 @@ def check_text(kind: str, text: str) -> None:
         check_size(kind, len(text.encode()))
     except UnicodeEncodeError as error:
         raise ValueError(f"{kind} has a lone surrogate at position {error.start}, which UTF-8 cannot encode") from None
-    if "\0" in text:  # xgrammar would take it for the end of the text
+    if "\0" in text:  # xgrammar would treat it as the end of the text
         raise ValueError(f"{kind} has a NUL character at position {text.index(chr(0))}; write it as an escape")
     if kind == "json_schema":
         _check_schema(text)
@@ -107,7 +105,7 @@ def _scan(name: str, text: str, syntax: re.Pattern[str]) -> None:
             # xgrammar keeps only the low 32 bits of a count. float() takes any number of digits.
             if any(float(count) > MAX_COUNT for count in re.findall(r"\d+", token["counts"])):
                 raise ValueError(f"{name} has a repetition count above the limit of {MAX_COUNT}")
-        elif token.lastgroup == "stacked":  # each one nests what is before it, with no bracket to show for it
+        elif token.lastgroup == "stacked":  # each quantifier adds a level of nesting, without any bracket
             raise ValueError(f"{name} has more quantifiers in a row than the limit of {MAX_STACKED}")
         elif token.lastgroup == "macro":
             in_macro = True
@@ -117,7 +115,7 @@ def _scan(name: str, text: str, syntax: re.Pattern[str]) -> None:
 
 
 def unquote(literal: str) -> str:
-    """The text of an EBNF string, with the escapes resolved that can stand for a regex's punctuation."""
+    """The text of an EBNF string, resolving those escapes that could encode a regex's punctuation."""
 
     def resolve(escape: re.Match[str]) -> str:
         if digits := escape[1] or escape[2] or escape[3]:

@@ -1,4 +1,4 @@
-"""A batch's mask, and its way from the host to the device."""
+"""A batch's token bitmask, and its upload from the host to the device."""
 
 import collections
 from collections.abc import Iterator
@@ -12,20 +12,16 @@ from ..runtime.sizes import cdiv
 class Buffer:
     """Row indices and the bitmask in one tensor, so that one copy moves both."""
 
-    def __init__(self, data: torch.Tensor, rows: int, words: int) -> None:
-        self._data, self._words = data, words
-        self._start = len(data) - rows * words
-        self.indices, self.bitmask = data[:rows], data[self._start :].view(rows, words)
+    def __init__(self, rows: int, words: int, device: torch.device | str, pinned: bool = False) -> None:
+        self._words, self._start = words, cdiv(rows, 32) * 32  # the bitmask starts on a 128-byte boundary
+        with torch.inference_mode(False):  # or it could not be written outside that mode
+            size = self._start + rows * words
+            self._data = torch.empty(size, dtype=torch.int32, device=device, pin_memory=pinned).fill_(-1)
+            self.indices, self.bitmask = self._data[:rows], self._data[self._start :].view(rows, words)
         self.rows: list[int] = []  # ascending; every other row is all ones and has the index -1
 
-    @classmethod
-    def allocate(cls, rows: int, words: int, device: torch.device | str, pinned: bool = False) -> "Buffer":
-        size = cdiv(rows, 32) * 32 + rows * words  # the bitmask starts on a 128-byte boundary
-        with torch.inference_mode(False):  # or it could not be written outside that mode
-            return cls(torch.empty(size, dtype=torch.int32, device=device, pin_memory=pinned).fill_(-1), rows, words)
-
-    def constrain(self, rows: list[int]) -> None:
-        """On the host: list `rows`, which the caller then fills, and clear whatever other rows were listed."""
+    def set_rows(self, rows: list[int]) -> None:
+        """Mark `rows` of a host buffer as constrained, and reset the rows that no longer are. The caller fills them."""
         if rows != self.rows:
             indices, freed = self.indices.numpy(), list(set(self.rows).difference(rows))
             self.bitmask.numpy()[freed] = indices[freed] = -1
@@ -40,7 +36,7 @@ class Buffer:
 
 class CpuMask:
     def __init__(self, rows: int, words: int) -> None:
-        self.buffer = Buffer.allocate(rows, words, "cpu")
+        self.buffer = Buffer(rows, words, "cpu")
 
     @contextmanager
     def writing(self) -> Iterator[Buffer]:
@@ -48,12 +44,12 @@ class CpuMask:
 
 
 class GpuMask:
-    """The host writes to a pinned buffer that no queued copy has yet to read, so it can run ahead of the GPU."""
+    """The host writes to a pinned staging buffer that no queued copy still needs, so it can run ahead of the GPU."""
 
     def __init__(self, rows: int, words: int, device: torch.device, max_pending: int) -> None:
-        self.buffer = Buffer.allocate(rows, words, device)
+        self.buffer = Buffer(rows, words, device)
         self._stream = torch.cuda.current_stream(device)
-        self._idle = [(Buffer.allocate(rows, words, "cpu", True), torch.cuda.Event()) for _ in range(max_pending)]
+        self._idle = [(Buffer(rows, words, "cpu", True), torch.cuda.Event()) for _ in range(max_pending)]
         self._pending: collections.deque[tuple[Buffer, torch.cuda.Event]] = collections.deque()
 
     @contextmanager
@@ -77,6 +73,6 @@ class GpuMask:
     def _follow_current_stream(self) -> None:
         stream = torch.cuda.current_stream(self._stream.device)
         if stream != self._stream:
-            stream.wait_stream(self._stream)  # whose kernels may have yet to read the last mask
+            stream.wait_stream(self._stream)  # kernels on the old stream may still need the previous mask
             self.buffer.bitmask.record_stream(stream)
             self._stream = stream

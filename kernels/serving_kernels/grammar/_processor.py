@@ -1,4 +1,4 @@
-"""Grammars for transformers' `generate`."""
+"""Grammar-constrained decoding for transformers' `generate`."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ _UNSUPPORTED = "beam search and assisted decoding are not supported"
 
 
 class GrammarLogitsProcessor(transformers.LogitsProcessor):
-    """Constrains one `generate` call, greedy or sampled, with a matcher or None for each row.
+    """A logits processor that constrains one `generate` call, greedy or sampled, with a matcher or None for each row.
 
-    It advances copies of the matchers. Give `pad_token_id` if something else, such as `stop_strings`, can end
-    a row before its grammar does. Beam search, assisted decoding and a second prompt raise ValueError.
+    It advances copies of the matchers. Pass `pad_token_id` if something else, such as `stop_strings`, can end
+    a row before its grammar does. Beam search, assisted decoding and reuse for a second prompt raise ValueError.
     """
 
     supports_continuous_batching = False
@@ -31,33 +31,33 @@ class GrammarLogitsProcessor(transformers.LogitsProcessor):
         if not matchers:
             raise ValueError("matchers is empty but needs an entry for each row")
         self._vocab_size = check.integer("vocab_size", vocab_size, 1)
-        for row, matcher in enumerate(matchers):
-            if matcher is None:
-                continue
+        constrained = {row: matcher for row, matcher in enumerate(matchers) if matcher is not None}
+        for row, matcher in constrained.items():
             if not isinstance(matcher, xgrammar.GrammarMatcher):
                 raise TypeError(f"matchers[{row}] is {type(matcher).__name__} but must be a matcher or None")
             if not matcher.stop_token_ids:
                 raise ValueError(f"matchers[{row}] has no stop token, so its row could never end")
             check_size(f"matchers[{row}]", matcher, self._vocab_size)
         self._rows = len(matchers)
-        self._matchers = {row: matcher.fork() for row, matcher in enumerate(matchers) if matcher is not None}
+        self._matchers = {row: matcher.fork() for row, matcher in constrained.items()}
         self._pad_token_id = None if pad_token_id is None else check.integer("pad_token_id", pad_token_id, 0)
         self._batch: GrammarBatch | None = None  # made once the device is known
-        self._seen: torch.Tensor | None = None
+        self._last_input_ids: torch.Tensor | None = None
         self._ended: dict[int, int] = {}  # row: stop token
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Advance each row by its last token, and return a copy of `scores` with the banned tokens set to -inf."""
         self._check(input_ids, scores)
         if self._batch is None:
             self._batch = self._new_batch(scores.device)
         else:
             self._advance(self._batch, input_ids[:, -1].tolist())
-        self._seen = input_ids.clone()
+        self._last_input_ids = input_ids.clone()
 
         # A copy, because `generate` returns the tensor that it passed in as the raw logits.
         scores = scores.clone(memory_format=torch.contiguous_format)
         self._batch.apply(scores)
-        self._hold_ended_rows(self._batch, scores)
+        self._mask_ended_rows(self._batch, scores)
         best = scores.amax(1).tolist()
         if stuck := [row for row in self._matchers if best[row] == -math.inf]:
             raise ValueError(
@@ -74,20 +74,20 @@ class GrammarLogitsProcessor(transformers.LogitsProcessor):
             )
         if scores.shape[-1] < self._vocab_size:
             raise ValueError(f"scores has {scores.shape[-1]} columns but vocab_size is {self._vocab_size}")
-        if self._seen is not None and not torch.equal(input_ids[:, :-1], self._seen):
+        if self._last_input_ids is not None and not torch.equal(input_ids[:, :-1], self._last_input_ids):
             raise ValueError(
                 "input_ids is not that of the last step plus one token: make a new GrammarLogitsProcessor for "
                 f"each generate call; {_UNSUPPORTED}"
             )
 
     def _new_batch(self, device: torch.device) -> GrammarBatch:
-        batch = GrammarBatch(self._rows, self._vocab_size, device=device, max_pending=1)  # each step reads its tokens
+        batch = GrammarBatch(self._rows, self._vocab_size, device=device, max_pending=1)  # every step syncs anyway
         for row, matcher in self._matchers.items():
             batch.join(row, matcher)
         return batch
 
     def _advance(self, batch: GrammarBatch, tokens: list[int]) -> None:
-        """All rows take their token, or none does."""
+        """Advance every row by its token. If one row rejects its token, no row advances."""
         advanced, padded = [], []
         for row in self._matchers:
             if row in self._ended:
@@ -105,8 +105,8 @@ class GrammarLogitsProcessor(transformers.LogitsProcessor):
             batch.leave(row)
             self._ended[row] = self._matchers[row].stop_token_ids[0]
 
-    def _hold_ended_rows(self, batch: GrammarBatch, scores: torch.Tensor) -> None:
-        """Allow them only the stop token. `generate` usually pads them, but if it goes on they must not run free."""
+    def _mask_ended_rows(self, batch: GrammarBatch, scores: torch.Tensor) -> None:
+        """Allow ended rows only the stop token. `generate` usually pads them, but if not they must stay constrained."""
         for row, matcher in self._matchers.items():
             if row not in self._ended and batch.is_finished(row):
                 self._ended[row] = matcher.stop_token_ids[0]

@@ -1,4 +1,4 @@
-"""What a request asks to have compiled. It is the cache's key."""
+"""A grammar's source text and compile options, which together are the cache's key."""
 
 import re
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _COMPILERS = {"json_schema": "compile_json_schema", "regex": "compile_regex", "ebnf": "compile_grammar"}
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (?:Check failed: .*? is false: )?")
-_LONGEST_REASON = 400
+_MAX_REASON_LENGTH = 400
 
 
 class Source(NamedTuple):
@@ -48,9 +48,6 @@ class Source(NamedTuple):
                 raise TypeError(f"{name} is not an option of {kind}, which takes {', '.join(chosen) or 'none'}")
             chosen[name] = None if value is None and chosen[name] is None else _option(name, value)
         return cls(kind, text, tuple(chosen.items()))
-
-    def check_limits(self) -> None:
-        _limits.check_text(self.kind, self.text)
 
     def compile(self, compiler: xgrammar.GrammarCompiler) -> xgrammar.CompiledGrammar:
         try:
@@ -79,6 +76,6 @@ def _option(name: str, value: Any) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    """Without the time and the line of C++ that xgrammar puts first, or the whole schema that it may put last."""
+    """xgrammar's message, without its leading timestamp and C++ location, and cut short: it may quote a schema."""
     reason = _LOG_PREFIX.sub("", str(error)).strip() or "xgrammar gives no reason"
-    return reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "..."
+    return reason if len(reason) <= _MAX_REASON_LENGTH else reason[:_MAX_REASON_LENGTH] + "..."

@@ -1,4 +1,4 @@
-"""A matcher does not tell its vocabulary's size, and with the wrong one a mask bans tokens or allows filler."""
+"""Track a matcher's vocabulary size, which xgrammar hides. With a wrong size, a mask bans tokens or allows padding."""
 
 import xgrammar
 
@@ -12,7 +12,7 @@ def new_matcher(grammar: xgrammar.CompiledGrammar, vocab_size: int) -> xgrammar.
 
 
 def check_size(name: str, matcher: xgrammar.GrammarMatcher, vocab_size: int) -> None:
-    """Exact for a matcher from `new_matcher`."""
+    """The check is exact for a matcher from `new_matcher`. For any other, only the stop tokens can be checked."""
     if (known := getattr(matcher, _SIZE, vocab_size)) != vocab_size:
         raise ValueError(f"{name} was not made for the vocab_size of {vocab_size}, but for {known}")
     if (last := max(matcher.stop_token_ids, default=0)) >= vocab_size:

@@ -33,10 +33,10 @@ def test_by_hand(backend, device, logits, word, expected):
 
 
 @backends
-def test_columns_past_the_vocabulary_are_never_picked(backend, device):
+def test_columns_past_the_vocabulary_are_never_selected(backend, device):
     logits, mask = torch.arange(70.0, device=device)[None], torch.full((1, 2), -1, dtype=torch.int32, device=device)
-    picks = [sk.masked_argmax(logits, mask, vocab_size=size, backend=backend).tolist() for size in (None, 50, 0)]
-    assert picks == [[63], [49], [-1]]
+    tokens = [sk.masked_argmax(logits, mask, vocab_size=size, backend=backend).tolist() for size in (None, 50, 0)]
+    assert tokens == [[63], [49], [-1]]
     assert sk.masked_argmax(logits[:0], mask[:0], backend=backend).shape == (0,)
 
 

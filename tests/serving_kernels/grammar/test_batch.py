@@ -88,7 +88,7 @@ def test_a_request_can_move_to_another_row(device):
 @devices
 @pytest.mark.parametrize("max_threads", [1, 3])
 def test_random_traffic_equals_a_loop_over_xgrammar(device, max_threads, monkeypatch):
-    monkeypatch.setattr(_batch, "_ROWS_A_THREAD", 1)
+    monkeypatch.setattr(_batch, "_ROWS_PER_THREAD", 1)
     letters = "abcdef"
     grammars = cache_over([*letters, *(x + y for x in letters for y in letters)])
     regexes, size, rng = ["(ab|cd)+", "[a-c]{2,5}f", "e?", "[^a]*a"], grammars.vocab_size, random.Random(0)

@@ -42,7 +42,7 @@ def test_a_wider_mask_writes_nothing_past_the_row(backend, device):
 
 
 @backends
-def test_an_index_picks_the_same_row_of_both(backend, device):
+def test_an_index_selects_the_same_row_of_logits_and_mask(backend, device):
     def rows(indices):
         return allowed((3, 32), [[1], [0], [4]], device, backend, indices=indices)
 

@@ -1,27 +1,24 @@
-"""Pick the greedy token among those that a grammar allows."""
+"""Select the greedy token among those that a grammar allows."""
 
 import torch
+from torch import Tensor
 
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..bitmask import checked_matrices
 
-__all__ = ["masked_argmax"]
 
-
-def table_case(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> dict[str, Value]:
+def table_case(logits: Tensor, bitmask: Tensor, vocab_size: int) -> dict[str, Value]:
     return {"itemsize": logits.itemsize, "vocab": vocab_size, "rows": next_power_of_2(logits.shape[0])}
 
 
-def _empty(logits: torch.Tensor, bitmask: torch.Tensor, vocab_size: int) -> torch.Tensor:
+def _empty(logits: Tensor, bitmask: Tensor, vocab_size: int) -> Tensor:
     return logits.new_empty(logits.shape[0], dtype=torch.int64)
 
 
 @shipped_op(table_case=table_case, untuned="cuda", empty=_empty)
-def masked_argmax(
-    logits: torch.Tensor, bitmask: torch.Tensor, *, vocab_size: int | None = None, backend: str = "auto"
-) -> torch.Tensor:
-    """For each row, the allowed token with the largest logit (int64), or -1 if the row allows none.
+def masked_argmax(logits: Tensor, bitmask: Tensor, *, vocab_size: int | None = None, backend: str = "auto") -> Tensor:
+    """Return each row's allowed token with the largest logit (int64), or -1 if the row allows none.
 
     The arguments are those of `apply_bitmask`, and `logits` is left unchanged. The lowest id wins a tie,
     and NaN counts as the largest value, as in `torch.argmax`.

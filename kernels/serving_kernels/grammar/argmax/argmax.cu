@@ -1,14 +1,14 @@
-// masked_argmax in two launches: the best of each block of a row, and then the best of those. Only packs that hold
-// an allowed logit are read. The macros are those of mask.cuh.
+// masked_argmax in two launches: the first finds the best token in each block of a row, and the second the row's best.
+// Only packs that hold an allowed logit are read. The macros are those of mask.cuh.
 #include "grammar/bitmask/mask.cuh"
 #include "runtime/cuda/keys.cuh"
 
-constexpr int LARGEST = 2147483647;
+constexpr int MAX_INT = 2147483647;
 
 struct Best {
-  int key = NEVER, token = LARGEST;
+  int key = NEVER, token = MAX_INT;
 
-  // A thread meets its tokens in ascending order, so on a tie it keeps the one that it has.
+  // A thread visits its tokens in ascending order, so on a tie it keeps the one that it has.
   __device__ void consider(int other_key, int other_token) {
     if (other_key > key) key = other_key, token = other_token;
   }
@@ -40,8 +40,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   unsigned allowed[PACKS];
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
-    const unsigned sector = allowed_in_sector(words, pack_column(row, p) - place_in_sector());
-    allowed[p] = sector >> place_in_sector() & WHOLE_PACK;
+    const unsigned sector = allowed_in_sector(words, pack_column(row, p) - offset_in_sector());
+    allowed[p] = sector >> offset_in_sector() & WHOLE_PACK;
   }
 
   Logits packs[PACKS];
@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
       const float logit = float(packs[p].values[i]);
-      if (allowed[p] >> i & 1) best.consider(logit == logit ? to_key(logit) : LARGEST, pack_column(row, p) + i);
+      if (allowed[p] >> i & 1) best.consider(logit == logit ? to_key(logit) : MAX_INT, pack_column(row, p) + i);
     }
   }
   best = best.of_block();

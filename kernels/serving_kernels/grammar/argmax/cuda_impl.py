@@ -1,6 +1,7 @@
 """`masked_argmax` in CUDA C++: the launcher of argmax.cu."""
 
 import torch
+from torch import Tensor
 
 from ...runtime.cuda import shipped_kernel
 from ..bitmask.cuda_impl import mask_layout
@@ -10,14 +11,8 @@ _BEST_OF_ROWS = shipped_kernel("grammar/argmax/argmax.cu", "best_of_rows")
 
 
 def masked_argmax(
-    logits: torch.Tensor,
-    bitmask: torch.Tensor,
-    vocab_size: int,
-    *,
-    THREADS: int = 256,
-    PACKS: int = 4,
-    PDL: bool = True,
-) -> torch.Tensor:
+    logits: Tensor, bitmask: Tensor, vocab_size: int, *, THREADS: int = 256, PACKS: int = 4, PDL: bool = True
+) -> Tensor:
     rows, threads = logits.shape[0], max(THREADS, 32)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     if not (rows and vocab_size):

@@ -1,10 +1,10 @@
-// apply_bitmask, in the 32-byte sectors that memory moves. Real masks are nearly all ones or nearly all zeros, so
-// most sectors are skipped or overwritten blind.
+// apply_bitmask, working on whole 32-byte memory sectors. Real masks are nearly all ones or nearly all zeros, so
+// most sectors are skipped, or overwritten without being read.
 //
 // Macros, besides those of mask.cuh:
 //   INDEXED, INDEX   1 if there are indices, and their type
 //   BLEND            1 to read, blend and write a mixed sector whole; 0 to store its banned logits one by one
-//   STREAM           1 to mark the stores as not needed again soon
+//   STREAM           1 to mark the stores as streaming (evicted from the caches first)
 #include "grammar/bitmask/mask.cuh"
 #include "runtime/cuda/keys.cuh"
 
@@ -18,23 +18,23 @@ __device__ inline void ban_elements(ELEMENT* pack, unsigned banned) {
 __device__ inline void ban_sectors(ELEMENT* row, const unsigned* words) {
   unsigned sectors[PACKS], common = WHOLE_SECTOR;
 #pragma unroll
-  for (int p = 0; p < PACKS; ++p) common &= sectors[p] = sector_bits(words, pack_column(row, p) - place_in_sector());
+  for (int p = 0; p < PACKS; ++p) common &= sectors[p] = sector_bits(words, pack_column(row, p) - offset_in_sector());
   if (!__ballot_sync(~0u, common != WHOLE_SECTOR)) return;
   Logits packs[PACKS];
 #pragma unroll
   for (int p = 0; p < PACKS; ++p)
     if (sectors[p] != 0 && sectors[p] != WHOLE_SECTOR) packs[p].load(row + pack_column(row, p));
   __syncwarp();  // or the compiler moves the first stores up, and the later loads wait behind them
-  // Blind and blended packs leave in one instruction, so that a cache line is written once.
+  // Fully banned and blended packs are stored by the same instruction, so that a cache line is written once.
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
-    ban_elements(packs[p].values, ~sectors[p] >> place_in_sector());
+    ban_elements(packs[p].values, ~sectors[p] >> offset_in_sector());
     if (sectors[p] != WHOLE_SECTOR) packs[p].store(row + pack_column(row, p), STREAM);
   }
 }
 
-// The same for a warp's packs together. Neighbouring lanes take neighbouring logits, so that a store touches a few
-// sectors where it would touch sixteen.
+// Does `ban_elements` for all of a warp's packs together. Adjacent lanes take adjacent logits, so that a store touches
+// a few sectors instead of sixteen.
 __device__ inline void ban_across_warp(ELEMENT* pack, unsigned banned) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -44,12 +44,12 @@ __device__ inline void ban_across_warp(ELEMENT* pack, unsigned banned) {
 }
 
 // For any block. It reads no logits, so it waits for memory only once.
-__device__ inline void ban_blind(ELEMENT* row, const unsigned* words) {
+__device__ inline void ban_without_reading(ELEMENT* row, const unsigned* words) {
   unsigned banned[PACKS];
 #pragma unroll
   for (int p = 0; p < PACKS; ++p) {
-    const int first = pack_column(row, p) - place_in_sector();
-    banned[p] = (columns_below(COLUMNS, first) & ~allowed_in_sector(words, first)) >> place_in_sector() & WHOLE_PACK;
+    const int first = pack_column(row, p) - offset_in_sector();
+    banned[p] = (columns_below(COLUMNS, first) & ~allowed_in_sector(words, first)) >> offset_in_sector() & WHOLE_PACK;
   }
   Logits all_banned;
   ban_elements(all_banned.values, WHOLE_PACK);
@@ -71,5 +71,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   ELEMENT* row = logits + index * logits_stride;
   const unsigned* words = bitmask + index * bitmask_stride;
   if (BLEND && block_column(row) >= 0 && block_column(row) + BLOCK_COLUMNS <= VOCAB) ban_sectors(row, words);
-  else ban_blind(row, words);
+  else ban_without_reading(row, words);
 }

@@ -9,7 +9,7 @@ _KERNEL = shipped_kernel("grammar/bitmask/bitmask.cu", "apply_bitmask")
 
 
 def mask_layout(logits: torch.Tensor, vocab_size: int, columns: int, threads: int, packs: int) -> tuple[int, Defines]:
-    """The blocks that a row takes, and the macros of mask.cuh."""
+    """The number of blocks per row, and the macros of mask.cuh."""
     threads = max(threads, 32)
     return blocks_per_row(logits, columns, threads * packs * 16 // logits.itemsize), {
         "ELEMENT": logits.dtype,
@@ -36,11 +36,11 @@ def apply_bitmask(
     if logits.dim() == 1 or bitmask.dim() == 1:
         logits, bitmask = torch.atleast_2d(logits, bitmask)
     rows, columns = min(logits.shape[0], bitmask.shape[0]), logits.shape[1]
-    picked = rows if indices is None else indices.shape[0]
-    if rows and picked and columns:
+    selected = rows if indices is None else indices.shape[0]
+    if rows and selected and columns:
         blocks, defines = mask_layout(logits, vocab_size, columns, THREADS, PACKS)
         defines |= {"INDEXED": indices is not None, "INDEX": element_type(indices), "BLEND": BLEND, "STREAM": STREAM}
         _KERNEL.launch(
-            picked * blocks, max(THREADS, 32), logits, bitmask, indices, logits.stride(0), bitmask.stride(0), rows,
+            selected * blocks, max(THREADS, 32), logits, bitmask, indices, logits.stride(0), bitmask.stride(0), rows,
             defines=defines, dependent=PDL,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Where rows of logits lie among the 32-byte sectors that memory moves."""
+"""How rows of logits are aligned to sectors, the 32-byte units in which a GPU reads and writes memory."""
 
 import torch
 
@@ -10,11 +10,11 @@ def is_aligned(logits: torch.Tensor) -> bool:
     return logits.data_ptr() % SECTOR_BYTES == 0 and logits.stride(0) * logits.itemsize % SECTOR_BYTES == 0
 
 
-def lead(logits: torch.Tensor) -> int:
-    """The elements between the first row and the start of its sector."""
+def misalignment(logits: torch.Tensor) -> int:
+    """The number of elements from the start of the first row's sector to the start of that row."""
     return logits.data_ptr() % SECTOR_BYTES // logits.itemsize
 
 
 def blocks_per_row(logits: torch.Tensor, columns: int, block: int) -> int:
-    """Blocks start on a sector, so in a row that does not they start early, and one more may be needed."""
+    """Blocks start on sector boundaries. In an unaligned row the first starts early, so one more may be needed."""
     return cdiv(columns + (0 if is_aligned(logits) else SECTOR_BYTES // logits.itemsize - 1), block)

@@ -1,10 +1,10 @@
-// A row of logits beside its row of the mask, in packs that start on 16-byte boundaries wherever the row does.
+// Maps a row of logits to its mask bits, in packs (vectorised accesses) that are 16-byte aligned even if the row isn't.
 //
 // Macros:
 //   ELEMENT            the logits' type
-//   VOCAB, COLUMNS     the columns that the mask covers, and those of a row
+//   VOCAB, COLUMNS     the number of columns that the mask covers, and the number in a row
 //   ALIGNED            1 if every row starts on a 32-byte sector
-//   THREADS, PACKS     threads a block, and packs a thread
+//   THREADS, PACKS     threads per block, and packs per thread
 #pragma once
 #include "runtime/cuda/pack.cuh"
 
@@ -23,16 +23,16 @@ __device__ inline unsigned columns_below(int end, int first) {
 
 // The block's first column. It is negative at the start of a row that starts inside a sector.
 __device__ inline int block_column(const ELEMENT* row) {
-  const int lead = ALIGNED ? 0 : reinterpret_cast<unsigned long long>(row) / sizeof(ELEMENT) % SECTOR;
-  return blockIdx.x % BLOCKS_PER_ROW * BLOCK_COLUMNS - lead;
+  const int misalignment = ALIGNED ? 0 : reinterpret_cast<unsigned long long>(row) / sizeof(ELEMENT) % SECTOR;
+  return blockIdx.x % BLOCKS_PER_ROW * BLOCK_COLUMNS - misalignment;
 }
 
 __device__ inline int pack_column(const ELEMENT* row, int p) {
   return block_column(row) + (p * THREADS + threadIdx.x) * WIDTH;
 }
 
-// Two neighbouring threads share a sector. This is where in it the thread's pack starts.
-__device__ inline int place_in_sector() { return threadIdx.x % 2 * WIDTH; }
+// Two adjacent threads share a sector. This is the offset of the thread's pack within it.
+__device__ inline int offset_in_sector() { return threadIdx.x % 2 * WIDTH; }
 
 // A bit for each column that the mask allows, in a sector that starts at `first` and lies in the vocabulary.
 __device__ inline unsigned sector_bits(const unsigned* words, unsigned first) {
@@ -42,7 +42,7 @@ __device__ inline unsigned sector_bits(const unsigned* words, unsigned first) {
 // The same for any sector.
 __device__ inline unsigned allowed_in_sector(const unsigned* words, int first) {
   if (!VOCAB) return 0;
-  // Clamped, not skipped, so that a thread's loads leave together.
+  // Out-of-range loads are clamped rather than skipped, so that a thread's loads are issued together.
   const auto word = [&](int column) { return words[min(max(column, 0), VOCAB - 1) / 32]; };
   const unsigned low = word(first), high = ALIGNED ? 0 : word(first + SECTOR - 1);
   return __funnelshift_r(low, high, first) & columns_below(VOCAB, first);

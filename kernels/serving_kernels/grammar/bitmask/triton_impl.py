@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton import await_previous_kernel, launch_options
-from .layout import blocks_per_row, is_aligned, lead
+from .layout import blocks_per_row, is_aligned, misalignment
 from .mask_kernels import bits_from, block_start, is_allowed
 
 _BANNED = tl.constexpr(-float("inf"))
@@ -15,34 +15,34 @@ _BANNED = tl.constexpr(-float("inf"))
 def _ban_elements(row, words, start, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Store -inf to each banned column. It reads no logits, so it waits for memory only once."""
     columns = start + tl.arange(0, BLOCK)
-    # Without this hint each thread gets a run of columns, and a warp's single stores scatter.
+    # Without this hint each thread gets a run of columns, and a warp's scalar stores are not coalesced.
     columns = tl.max_contiguous(columns, 1)
     tl.store(row + columns, _BANNED, (columns >= 0) & (columns < WIDTH) & ~is_allowed(words, columns, VOCAB))
 
 
 @triton.jit
 def _ban_sectors(row, words, start, BLOCK: tl.constexpr, ALIGNED: tl.constexpr):
-    """Work in the 32-byte sectors that memory moves: skip, overwrite, or read and blend each one.
+    """Mask whole 32-byte memory sectors: skip the allowed ones, overwrite the banned ones, and blend the mixed ones.
 
-    Real masks are nearly all ones or nearly all zeros, so few sectors are mixed and need the read.
+    Real masks are nearly all ones or nearly all zeros, so few sectors are mixed, and only those have to be read.
     """
     PACK: tl.constexpr = 128 // row.dtype.element_ty.primitive_bitwidth  # 16 bytes, half a sector
     ALL: tl.constexpr = (1 << 2 * PACK) - 1
     firsts, lanes = tl.arange(0, BLOCK // PACK)[:, None] * PACK, tl.arange(0, PACK)[None, :]
     sector = bits_from(words, start + (firsts & -(2 * PACK)), 2 * PACK, ALIGNED)
     allowed = (sector >> ((firsts & PACK) + lanes)) & 1 == 1
-    places = tl.multiple_of(row + start, 16) + firsts + lanes
-    old = tl.load(places, (sector != 0) & (sector != ALL))
-    tl.store(places, tl.where(allowed, old, _BANNED), sector != ALL)
+    pointers = tl.multiple_of(row + start, 16) + firsts + lanes
+    old = tl.load(pointers, (sector != 0) & (sector != ALL))
+    tl.store(pointers, tl.where(allowed, old, _BANNED), sector != ALL)
 
 
-@triton.jit(do_not_specialize=["rows", "lead"], do_not_specialize_on_alignment=["bitmask", "indices"])
+@triton.jit(do_not_specialize=["rows", "misalignment"], do_not_specialize_on_alignment=["bitmask", "indices"])
 def _apply_bitmask(
-    logits, bitmask, indices, logits_stride, bitmask_stride, rows, lead,
+    logits, bitmask, indices, logits_stride, bitmask_stride, rows, misalignment,
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
     ALIGNED: tl.constexpr, SECTORS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    # One flat grid: the second axis would stop at 65535.
+    # The grid is 1-D, because a second axis is limited to 65535.
     index = (tl.program_id(0) // BLOCKS).to(tl.int64)
     await_previous_kernel(PDL)
     if indices is not None:
@@ -50,7 +50,7 @@ def _apply_bitmask(
         if (index < 0) | (index >= rows):
             return
     row, words = logits + index * logits_stride, bitmask + index * bitmask_stride
-    start = block_start(tl.program_id(0) % BLOCKS, index * logits_stride, logits, lead, BLOCK, ALIGNED)
+    start = block_start(tl.program_id(0) % BLOCKS, index * logits_stride, logits, misalignment, BLOCK, ALIGNED)
 
     if SECTORS:  # noqa: SIM102
         if (start >= 0) & (start + BLOCK <= VOCAB):
@@ -73,11 +73,11 @@ def apply_bitmask(
     if logits.dim() == 1 or bitmask.dim() == 1:
         logits, bitmask = torch.atleast_2d(logits, bitmask)
     rows, width = min(logits.shape[0], bitmask.shape[0]), logits.shape[1]
-    picked, block = rows if indices is None else indices.shape[0], max(BLOCK, 16)
-    if rows and picked and width:
+    selected, block = rows if indices is None else indices.shape[0], max(BLOCK, 16)
+    if rows and selected and width:
         blocks = blocks_per_row(logits, width, block)
-        _apply_bitmask[(picked * blocks,)](
-            logits, bitmask, indices, logits.stride(0), bitmask.stride(0), rows, lead(logits),
+        _apply_bitmask[(selected * blocks,)](
+            logits, bitmask, indices, logits.stride(0), bitmask.stride(0), rows, misalignment(logits),
             vocab_size, width, block, blocks, is_aligned(logits), SECTORS,
             num_warps=num_warps, **launch_options(PDL, logits.device),
         )  # fmt: skip
