@@ -1,7 +1,7 @@
 """Everything that the workbench uses of this package beyond its public API. It may change in any release."""
 
 from .graphs import PHASES, capture_graph
-from .moe.align import MOST_EXPERTS
+from .moe.align import MAX_EXPERTS
 from .moe.route import SCORINGS, Rule, checked_rule, max_top_k
 from .runtime import arguments
 from .runtime.arguments import FLOATS

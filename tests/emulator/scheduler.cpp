@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 16, STUCK = 1, MISALIGNED = 2;
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 16, STUCK = 1, MISALIGNED = 2;
 
 struct Barrier {
   unsigned arrived, round;
@@ -21,12 +21,12 @@ struct Fibre {
 
 using Body = void (*)(const Thread*, const unsigned long long*);
 
-Fibre fibres[MOST_THREADS];
+Fibre fibres[MAX_THREADS];
 ucontext_t scheduler;
 Thread thread;
-Barrier block_barrier, warp_barriers[MOST_THREADS / 32];
-// Two sets in turn, since a lane may offer its next value before another has read this one.
-unsigned long long offered[2][MOST_THREADS];
+Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
+// Double-buffered, since a lane may write its next value before another has read this one.
+unsigned long long offered[2][MAX_THREADS];
 Body body;
 const unsigned long long* arguments;
 int error;
@@ -66,7 +66,7 @@ void run_block(char* stacks) {
   for (unsigned left = thread.block_size; left && !error;) {
     bool moved = false;
     for (unsigned turn = 0; turn < thread.block_size; ++turn) {
-      // Odd blocks go backwards, so that neither order can stand in for a missing barrier.
+      // Odd blocks run their threads in reverse, so that the order cannot hide a missing barrier.
       thread.index = thread.block % 2 ? thread.block_size - 1 - turn : turn;
       Fibre& fibre = fibres[thread.index];
       if (fibre.ended || (fibre.waits_at && fibre.waits_at->round == fibre.waits_in_round)) continue;
@@ -80,7 +80,7 @@ void run_block(char* stacks) {
 }  // namespace
 
 extern "C" int run_grid(Body kernel, const unsigned long long* words, unsigned grid, unsigned block) {
-  static char* stacks = static_cast<char*>(malloc(MOST_THREADS * STACK_BYTES));
+  static char* stacks = static_cast<char*>(malloc(MAX_THREADS * STACK_BYTES));
   body = kernel, arguments = words, error = 0;
   thread = {0, 0, block, grid, sync_block, exchange, [] { error = MISALIGNED; }};
   for (; thread.block < grid && !error; ++thread.block) run_block(stacks);

@@ -1,4 +1,4 @@
-"""Calls with the optional arguments that the declared cases leave out. test_shipping.py covers every op unlisted."""
+"""Calls with the optional arguments that the declared cases leave out. test_shipping.py covers every op."""
 
 import pytest
 import torch

@@ -65,8 +65,8 @@ def test_an_odd_vocabulary_still_moves_16_bytes_at_a_time(tmp_path, backend, dty
     logits, mask = torch.empty(64, 50_257, dtype=dtype), torch.empty(64, 1571, dtype=torch.int32)
     masking = "".join(sass(lambda: sk.apply_bitmask(logits, mask, backend=backend), tmp_path, "sm_80"))
     assert re.search(r"STG\S*\.128", masking)
-    picking = "".join(sass(lambda: sk.masked_argmax(logits, mask, backend=backend), tmp_path, "sm_80"))
-    assert re.search(r"LDG\S*\.128", picking)
+    argmax = "".join(sass(lambda: sk.masked_argmax(logits, mask, backend=backend), tmp_path, "sm_80"))
+    assert re.search(r"LDG\S*\.128", argmax)
 
 
 def test_batch_sizes_share_a_few_compiles():
@@ -85,13 +85,13 @@ def test_batch_sizes_share_a_few_compiles():
 
 
 @pytest.mark.parametrize("model", ["top8of128-sigmoid-bias-renorm", "top8of512-sigmoid-bias-renorm", "deepseek-v3"])
-def test_teams_spill_no_registers_whatever_block_a_table_asks_for(model):
+def test_subwarps_spill_no_registers_whatever_block_a_table_asks_for(model):
     router = wb.ops["topk_route"]["cuda"]
     (kernel,) = wb.assembly(router, model=model, post="map+mask+count", tokens=2, LANES=8, WARPS=32).kernels
     assert kernel.spill_bytes == 0
 
 
-def test_the_largest_block_of_teams_has_room_for_the_largest_tally():
+def test_the_largest_block_of_subwarps_has_room_for_the_largest_histogram():
     inputs = make_inputs(wb.ops["topk_route"], {"tokens": 2})
     place = inputs["logits"].device
     table, load = torch.arange(256, device=place), torch.zeros(2048, dtype=torch.int32, device=place)

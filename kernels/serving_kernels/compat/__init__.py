@@ -1,4 +1,4 @@
-"""Other engines' signatures over our kernels, one module for each engine. None of them imports its engine."""
+"""Drop-in replacements for other engines' functions, with one module per engine. None of them imports its engine."""
 
 from . import sgl_kernel, sglang, vllm, xgrammar
 

@@ -1,23 +1,22 @@
-"""Stand-ins for functions of `sgl_kernel`. All of them write to their arguments and return nothing."""
+"""Replacements for functions of `sgl_kernel`. All of them write to their arguments and return nothing."""
 
 import torch
 
 from ..grammar.bitmask import apply_bitmask
 from ..moe.reduce import sum_reduce
 from ..moe.route import topk_route
-from ._indices import Indices, reachable
-from ._routing import biased_logits
+from ._shared import Indices, biased_logits, usable_indices
 
 __all__ = ["apply_token_bitmask_inplace_cuda", "moe_sum", "moe_sum_reduce", "topk_sigmoid", "topk_softmax"]
 
 
 def moe_sum_reduce(input_tensor: torch.Tensor, output_tensor: torch.Tensor, routed_scaling_factor: float = 0) -> None:
-    """Sum each token's slots and scale them. As in `sgl_kernel`, the default factor gives zeros."""
+    """Sum each token's expert outputs and scale the sum. As in `sgl_kernel`, the default factor of 0 gives zeros."""
     sum_reduce(input_tensor, scale=routed_scaling_factor, out=output_tensor)
 
 
 def moe_sum(input_tensor: torch.Tensor, output_tensor: torch.Tensor) -> None:
-    """Sum each token's slots."""
+    """Sum each token's expert outputs, from [tokens, top_k, hidden] to [tokens, hidden]."""
     sum_reduce(input_tensor, out=output_tensor)
 
 
@@ -29,13 +28,15 @@ def topk_softmax(
     moe_softcapping: float = 0.0,
     correction_bias: torch.Tensor | None = None,
 ) -> None:
-    """Pick as many experts as the buffers are wide. The bias joins the capped logits, so it changes the weights."""
+    """Select each token's top-k experts by softmax score, where k is the width of `topk_weights` and `topk_ids`.
+
+    The bias is added to the soft-capped logits, so it also changes the weights.
+    """
     softcap = abs(moe_softcapping)
     if correction_bias is not None:
         gating_output, softcap = biased_logits(gating_output, softcap, "correction_bias", correction_bias), 0.0
-    topk_route(
-        gating_output, topk_weights.shape[-1], renormalize=renormalize, softcap=softcap, out=(topk_weights, topk_ids)
-    )
+    top_k, out = topk_weights.shape[-1], (topk_weights, topk_ids)
+    topk_route(gating_output, top_k, renormalize=renormalize, softcap=softcap, out=out)
 
 
 def topk_sigmoid(
@@ -45,17 +46,14 @@ def topk_sigmoid(
     renormalize: bool = False,
     correction_bias: torch.Tensor | None = None,
 ) -> None:
-    """Pick as many experts as the buffers are wide. The bias changes the choice, never the weights."""
-    topk_route(
-        gating_output,
-        topk_weights.shape[-1],
-        scoring="sigmoid",
-        bias=correction_bias,
-        renormalize=renormalize,
-        out=(topk_weights, topk_ids),
-    )
+    """Select each token's top-k experts by sigmoid score, where k is the width of `topk_weights` and `topk_ids`.
+
+    The bias changes which experts are selected, but not their weights.
+    """
+    top_k, out = topk_weights.shape[-1], (topk_weights, topk_ids)
+    topk_route(gating_output, top_k, scoring="sigmoid", bias=correction_bias, renormalize=renormalize, out=out)
 
 
 def apply_token_bitmask_inplace_cuda(logits: torch.Tensor, bitmask: torch.Tensor, indices: Indices = None) -> None:
-    """Set banned logits to -inf. Columns past the end of the mask are left alone."""
-    apply_bitmask(logits, bitmask, indices=reachable(indices, logits), tail="keep")
+    """Set the logits of banned tokens to -inf, in place. Columns past the end of the mask are left alone."""
+    apply_bitmask(logits, bitmask, indices=usable_indices(indices, logits), tail="keep")

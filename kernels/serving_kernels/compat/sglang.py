@@ -1,22 +1,21 @@
-"""Stand-ins for SGLang's routers and its `moe_align_block_size`."""
+"""Replacements for SGLang's routers and its `moe_align_block_size`."""
 
 import functools
 
 import torch
 
-from ..moe.align import MOST_EXPERTS, align_blocks
+from ..moe.align import MAX_EXPERTS, align_blocks
 from ..moe.postprocess import PostProcess
 from ..moe.route import topk_route
 from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
-from ._alignment import resized
-from ._routing import biased_logits, same_tokens, shaped, unit_stride
+from ._shared import biased_logits, check_same_tokens, check_shape, resize_alignment, unit_stride
 
 __all__ = ["biased_grouped_topk", "moe_align_block_size", "moe_fused_gate"]
 
-# What `topk_route` adds to the sum that it divides by.
+# The epsilon that `topk_route` adds to the sum of the weights when it renormalises.
 _OUR_EPSILON = 1e-20
-# Its checks would otherwise be a large share of a call's host time.
+# PostProcess's checks would otherwise be a large share of a call's host time.
 _cached_post = functools.lru_cache(maxsize=64, typed=True)(PostProcess)
 
 
@@ -41,14 +40,15 @@ def moe_fused_gate(
     packed_out: torch.Tensor | None = None,
     sqrtsoftplus_log1p: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Weights and ids, [tokens, topk], of which the last `num_fused_shared_experts` columns are shared experts.
+    """Select each token's experts, and return their weights and ids, both [tokens, topk].
 
-    A softmax's bias joins the capped logits; any other changes the choice only. `sqrtsoftplus_log1p` chooses
-    between two ways to round one function, and both are served by the same kernel.
+    The last `num_fused_shared_experts` columns are shared experts. With softmax, the bias is added to the soft-capped
+    logits; with other scorings it changes only the selection. `sqrtsoftplus_log1p` is ignored: it chooses between
+    two roundings of the same function, and one kernel serves both.
     """
     scores, scoring, softcap = unit_stride(scores), scoring_func.lower(), 0.0
     if scoring == "softmax":
-        softcap = abs(moe_softcapping)  # SGLang caps no other scoring
+        softcap = abs(moe_softcapping)  # SGLang applies the soft cap only to softmax
         if num_expert_group > 1:
             raise NotImplementedError("num_expert_group above 1 is not supported with scoring_func='softmax'")
     elif bias is None:
@@ -57,17 +57,17 @@ def moe_fused_gate(
     if routed < 1:
         raise ValueError(f"topk is {topk} but must exceed num_fused_shared_experts, {num_fused_shared_experts}")
     if packed_out is not None:
-        shaped("packed_out", packed_out, (scores.shape[0], topk), scores.device)
+        check_shape("packed_out", packed_out, (scores.shape[0], topk), scores.device)
         check.one_of("packed_out.dtype", packed_out.dtype, (torch.int32,))
     if input_ids is not None:
         if bias is None or bias_alt is None or bias_alt_token_id is None:
             raise ValueError("input_ids needs bias, bias_alt and bias_alt_token_id")
-        shaped("input_ids", input_ids, (scores.shape[0],), scores.device)
-        shaped("bias_alt", bias_alt, bias.shape, scores.device)
+        check_shape("input_ids", input_ids, (scores.shape[0],), scores.device)
+        check_shape("bias_alt", bias_alt, bias.shape, scores.device)
 
     factor = 1.0 if routed_scaling_factor is None else routed_scaling_factor
     scale = factor if apply_routed_scaling_factor_on_output else 1.0
-    own_divisor = renormalize and renormalize_epsilon > 0 and renormalize_epsilon != _OUR_EPSILON
+    custom_epsilon = renormalize and renormalize_epsilon > 0 and renormalize_epsilon != _OUR_EPSILON
     post = None
     if num_fused_shared_experts or num_token_non_padded is not None:
         # The caller scales the layer's output if the router does not, and that must cancel for shared experts.
@@ -86,8 +86,8 @@ def moe_fused_gate(
             bias=bias,
             groups=num_expert_group if num_expert_group > 1 else 1,
             top_groups=topk_group if num_expert_group > 1 else 1,
-            renormalize=renormalize and not own_divisor,
-            scale=1.0 if own_divisor else scale,
+            renormalize=renormalize and not custom_epsilon,
+            scale=1.0 if custom_epsilon else scale,
             softcap=cap,
             post=post,
         )[:2]
@@ -98,9 +98,9 @@ def moe_fused_gate(
         other_weights, other_ids = route(bias_alt)
         other = (input_ids == bias_alt_token_id)[:, None]
         weights, ids = torch.where(other, other_weights, weights), torch.where(other, other_ids, ids)
-    if own_divisor:
-        picked = weights[:, :routed]
-        picked.div_(picked.sum(1, keepdim=True) + renormalize_epsilon).mul_(scale)
+    if custom_epsilon:
+        selected = weights[:, :routed]
+        selected.div_(selected.sum(1, keepdim=True) + renormalize_epsilon).mul_(scale)
     if packed_out is not None:
         packed_out.copy_(weights.bfloat16().view(torch.int16)).bitwise_and_(0xFFFF).add_(ids, alpha=1 << 16)
     return weights, ids
@@ -118,8 +118,8 @@ def biased_grouped_topk(
     routed_scaling_factor: float | None = None,
     apply_routed_scaling_factor_on_output: bool | None = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`moe_fused_gate` with sigmoid scores."""
-    same_tokens(hidden_states, gating_output)
+    """Select each token's experts by biased sigmoid score, and return weights and ids as `moe_fused_gate` does."""
+    check_same_tokens(hidden_states, gating_output)
     if correction_bias.dim() == 2:
         raise NotImplementedError("correction_bias has a row for each token, but only [experts] is supported")
     if topk_group is None and (num_expert_group or 1) > 1:
@@ -146,25 +146,25 @@ def moe_align_block_size(
     return_inactive_prefix_count: bool = False,
     pad_expert_ids: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """`sorted_token_ids`, `expert_ids` and `num_tokens_post_pad`.
+    """Sort slots by expert into padded blocks, and return `sorted_token_ids`, `expert_ids` and `num_tokens_post_pad`.
 
     Slots with id -1 come first, in blocks of expert -1, unless `ignore_invalid_expert` drops them.
     `return_inactive_prefix_count` appends the number of those blocks to the count.
     """
     check.tensor("topk_ids", topk_ids, check.INTEGERS, (2,))
     buckets, count = check.integer("num_experts", num_experts, 1) + 1, topk_ids.numel()
-    if buckets > MOST_EXPERTS:
-        raise NotImplementedError(f"num_experts is {num_experts} but at most {MOST_EXPERTS - 1} are supported")
+    if buckets > MAX_EXPERTS:
+        raise NotImplementedError(f"num_experts is {num_experts} but at most {MAX_EXPERTS - 1} are supported")
     if not ignore_invalid_expert:
-        # One bucket more, which stays empty, makes our buffers as long as SGLang's, so that they need no copy.
-        alignment = align_blocks(topk_ids + 1, min(buckets + 1, MOST_EXPERTS), block_size)
+        # One extra, empty bucket makes our buffers as long as SGLang's, so that they need not be copied.
+        alignment = align_blocks(topk_ids + 1, min(buckets + 1, MAX_EXPERTS), block_size)
     elif return_inactive_prefix_count or pad_expert_ids:
         raise ValueError("ignore_invalid_expert excludes return_inactive_prefix_count and pad_expert_ids")
     else:
         alignment = align_blocks(topk_ids, num_experts, block_size)
 
     length = count * block_size if count < buckets else count + buckets * (block_size - 1)
-    slots, experts = resized(alignment, cdiv(length, 4) * 4, block_size, filler=count)
+    slots, experts = resize_alignment(alignment, cdiv(length, 4) * 4, block_size, filler=count)
     total = alignment.padded_count
     if return_inactive_prefix_count:
         total = torch.cat([total, (experts == 0).sum(0, keepdim=True, dtype=torch.int32)])

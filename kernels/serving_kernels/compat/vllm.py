@@ -1,4 +1,4 @@
-"""Stand-ins for functions under `vllm.model_executor.layers.fused_moe`."""
+"""Replacements for functions under `vllm.model_executor.layers.fused_moe`."""
 
 import torch
 
@@ -7,8 +7,7 @@ from ..moe.postprocess import PostProcess, topk_postprocess
 from ..moe.route import topk_route
 from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
-from ._alignment import resized
-from ._routing import same_tokens, shaped, unit_stride
+from ._shared import check_same_tokens, check_shape, resize_alignment, unit_stride
 
 __all__ = ["fused_topk", "grouped_topk", "moe_align_block_size"]
 
@@ -27,15 +26,18 @@ def grouped_topk(
     e_score_correction_bias: torch.Tensor | None = None,
     is_padding: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Weights, always scaled, and ids. The bias changes the choice only; padded rows get weight 0 and id -1."""
-    same_tokens(hidden_states, gating_output)
+    """Select each token's experts from its best groups, and return their weights, which are always scaled, and ids.
+
+    The bias changes only the selection. Rows that `is_padding` marks get weight 0 and id -1.
+    """
+    check_same_tokens(hidden_states, gating_output)
     check.one_of("scoring_func", scoring_func, _SCORINGS)
     if not (num_expert_group and topk_group):
         raise ValueError(
-            f"num_expert_group is {num_expert_group} and topk_group is {topk_group}, but both need 1 or more"
+            f"num_expert_group is {num_expert_group} and topk_group is {topk_group}, but both must be at least 1"
         )
     if is_padding is not None:
-        shaped("is_padding", is_padding, (gating_output.shape[0],), gating_output.device)
+        check_shape("is_padding", is_padding, (gating_output.shape[0],), gating_output.device)
         check.one_of("is_padding.dtype", is_padding.dtype, (torch.bool,))
     weights, ids, _ = topk_route(
         unit_stride(gating_output),
@@ -62,8 +64,8 @@ def fused_topk(
     indices_type: torch.dtype | None = None,
     scoring_func: str = "softmax",
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Weights, ids, and `token_expert_indices`, whose entry [t, j] is j * tokens + t."""
-    same_tokens(hidden_states, gating_output)
+    """Select each token's experts, and return weights, ids and `token_expert_indices` ([t, j] is j * tokens + t)."""
+    check_same_tokens(hidden_states, gating_output)
     check.one_of("scoring_func", scoring_func, _SCORINGS)
     if indices_type not in (None, torch.int32, torch.uint32, torch.int64):
         raise NotImplementedError(f"indices_type is {indices_type} but only int32, uint32 and int64 are supported")
@@ -83,14 +85,14 @@ def moe_align_block_size(
     ignore_invalid_experts: bool = False,
     return_scatter_idx: bool = False,
 ) -> tuple[torch.Tensor, ...]:
-    """`sorted_token_ids`, `expert_ids`, `num_tokens_post_pad` and, if asked for, `scatter_idx`.
+    """Sort slots by expert into padded blocks, and return `sorted_token_ids`, `expert_ids` and `num_tokens_post_pad`.
 
-    Ids outside [0, num_experts) are dropped. `expert_map` relabels the blocks after the sort; with
-    `ignore_invalid_experts` it maps the ids before it, which drops other ranks' slots.
+    `return_scatter_idx` appends `scatter_idx`. Ids outside [0, num_experts) are dropped. `expert_map` relabels the
+    blocks after the sort; with `ignore_invalid_experts` it maps the ids before it, which drops other ranks' slots.
     """
     ids = topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids
     if expert_map is not None:
-        shaped("expert_map", expert_map, (num_experts,), ids.device)
+        check_shape("expert_map", expert_map, (num_experts,), ids.device)
         if ignore_invalid_experts:
             unused_weights = torch.empty_like(ids, dtype=torch.float32)
             ids = topk_postprocess(unused_weights, ids, PostProcess(to_physical=expert_map)).ids
@@ -101,7 +103,7 @@ def moe_align_block_size(
     length = count * block_size if count < num_experts else count + num_experts * (block_size - 1)
     if pad_sorted_ids:
         length = cdiv(length, block_size) * block_size
-    slots, experts = resized(alignment, length, block_size, filler=count)
+    slots, experts = resize_alignment(alignment, length, block_size, filler=count)
     if expert_map is not None and not ignore_invalid_experts:
         experts = expert_map[experts]
     if not return_scatter_idx:

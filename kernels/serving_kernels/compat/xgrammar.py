@@ -1,12 +1,13 @@
-"""A stand-in for xgrammar's `apply_token_bitmask_inplace`."""
+"""A replacement for xgrammar's `apply_token_bitmask_inplace`."""
 
 import warnings
 
 import torch
+from torch import Tensor
 
 from ..grammar.bitmask import apply_bitmask
 from ..runtime import arguments as check
-from ._indices import Indices, reachable
+from ._shared import Indices, usable_indices
 
 __all__ = ["apply_token_bitmask_inplace"]
 
@@ -21,14 +22,9 @@ _OUR_BACKENDS = {
 
 
 def apply_token_bitmask_inplace(
-    logits: torch.Tensor,
-    bitmask: torch.Tensor,
-    *,
-    vocab_size: int | None = None,
-    indices: Indices = None,
-    backend: str = "auto",
+    logits: Tensor, bitmask: Tensor, *, vocab_size: int | None = None, indices: Indices = None, backend: str = "auto"
 ) -> None:
-    """Set banned logits to -inf. Columns past the vocabulary are left alone, so they can still be sampled."""
+    """Set banned tokens' logits to -inf, in place. Columns past the vocabulary are left alone, and can be sampled."""
     if backend != "auto":
         check.one_of("backend", backend, tuple(_OUR_BACKENDS))
         if backend == "cpu" and logits.device.type != "cpu":
@@ -42,11 +38,11 @@ def apply_token_bitmask_inplace(
         )
     if indices is None and bitmask.shape[:-1] != logits.shape[:-1]:
         bitmask = _with_rows_of(logits, bitmask, backend)
-    indices = reachable(indices, logits)
+    indices = usable_indices(indices, logits)
     apply_bitmask(logits, bitmask, vocab_size=vocab_size, indices=indices, tail="keep", backend=_OUR_BACKENDS[backend])
 
 
-def _with_rows_of(logits: torch.Tensor, bitmask: torch.Tensor, backend: str) -> torch.Tensor:
+def _with_rows_of(logits: Tensor, bitmask: Tensor, backend: str) -> Tensor:
     """xgrammar's Triton kernel, its default on a GPU, ignores spare rows; its torch code broadcasts a single one."""
     rows, bitmask = logits.shape[:-1].numel(), torch.atleast_2d(bitmask)
     if backend == "triton" or (backend == "auto" and logits.is_cuda):

@@ -8,7 +8,7 @@ import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
-_LARGEST_FP32 = torch.finfo(torch.float32).max
+_FP32_MAX = torch.finfo(torch.float32).max
 
 
 def tensor(
@@ -33,13 +33,13 @@ def on_device(name: str, value: torch.Tensor, device: torch.device) -> None:
 
 
 def distinct_rows(name: str, value: torch.Tensor) -> None:
-    """For a matrix that a kernel writes."""
+    """Raise if the rows overlap, which they must not in a matrix that a kernel writes."""
     if value.shape[0] > 1 and value.stride(0) < value.shape[1]:
         raise ValueError(f"{name} is written, but its rows overlap: stride {value.stride(0)}, width {value.shape[1]}")
 
 
 def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str = "") -> int:
-    """`bound` says where `high` comes from."""
+    """Return `value` as an int in [low, high]. `bound` is added to the error, to say where `high` comes from."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} is {type(value).__name__} but must be an integer")
     if not low <= int(value) <= high:
@@ -50,7 +50,7 @@ def integer(name: str, value: Any, low: int, high: int = 2**31 - 1, bound: str =
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real, torch.SymFloat)):
         raise TypeError(f"{name} is {type(value).__name__} but must be a number")
-    if not abs(float(value)) <= _LARGEST_FP32:
+    if not abs(float(value)) <= _FP32_MAX:
         raise ValueError(f"{name} is {value} but must be finite in fp32")
     return float(value)
 

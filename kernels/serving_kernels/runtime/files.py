@@ -6,17 +6,17 @@ from pathlib import Path
 
 
 def user_dir(variable: str, xdg_variable: str, xdg_default: str) -> Path:
-    if chosen := os.environ.get(variable):
-        return Path(chosen).expanduser()
+    if override := os.environ.get(variable):
+        return Path(override).expanduser()
     return Path(os.environ.get(xdg_variable) or xdg_default).expanduser() / "serving_kernels"
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write `path` so that readers see either the old file or the new one, never a partial one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary.write_bytes(content)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
-"""Run launchers somewhere other than on a GPU: in the interpreter, or through the compiler alone."""
+"""Run launchers without a GPU: in Triton's interpreter, or by only compiling their kernels."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,25 +11,31 @@ from .target import Compiled, DryRun, capability, dry_run, parse_arch
 
 @contextlib.contextmanager
 def interpret(on_launch: Callable[[str, tuple[int, ...]], None] | None = None) -> Iterator[None]:
-    """Within the block, a Triton kernel launched on CPU tensors runs in Triton's interpreter.
+    """A context manager in which Triton kernels that are launched on CPU tensors run in Triton's interpreter.
 
     An access outside the kernel's tensors raises IndexError. Launches on GPU tensors are left alone.
-    `on_launch` gets each interpreted kernel's name and grid before it runs.
+    `on_launch` is called with each interpreted kernel's name and grid before the kernel runs.
     """
     from . import triton
 
     def applies(values: list[Any]) -> bool:
         return dry_run.get() is None and triton.is_on_cpu(values)
 
-    with triton.launches_to(triton.Diversion(applies, functools.partial(triton.interpret_launch, on_launch=on_launch))):
+    def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        programs = triton.Programs(kernel, grid, args, kwargs)
+        if on_launch is not None:
+            on_launch(programs.name, programs.grid)
+        programs.run(programs.indices())
+
+    with triton.launches_to(triton.Diversion(applies, handle)):
         yield
 
 
 @contextlib.contextmanager
 def compile_only(arch: str = "sm_90") -> Iterator[list[Compiled]]:
-    """Within the block, Triton and CUDA launches compile for `arch` and run nothing.
+    """A context manager in which Triton and CUDA launches compile their kernels for `arch` and run nothing.
 
-    Yields the list that their machine code is added to. Tensors may be on any device, "meta" included.
+    It yields a list, to which each launch appends a `Compiled`. Tensors may be on any device, "meta" included.
     """
     from . import triton
 

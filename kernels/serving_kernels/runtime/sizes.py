@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-SECTOR_BYTES = 32  # the least that memory moves
+SECTOR_BYTES = 32  # the smallest unit in which a GPU reads or writes global memory
 
 
 def cdiv(a: int, b: int) -> int:
@@ -17,7 +17,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to its last, the gaps between rows included."""
+    """The number of elements from a tensor's first to its last, the gaps between rows included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""What a launch is for: a real GPU, the interpreter, or an architecture that is only compiled for."""
+"""The target of a launch: a real GPU, the interpreter, or an architecture that kernels are only compiled for."""
 
 import functools
 import re
@@ -11,30 +11,30 @@ import torch
 
 
 class NoGpuError(RuntimeError):
-    """Work that only a GPU can do was asked of a CPU."""
+    """Raised when a call needs a GPU, but its tensors are not on one or the machine has none."""
 
 
 @dataclass(frozen=True)
 class Listing:
-    """The forms that a kernel went through. `sources` has the user's own files, by name and line number."""
+    """A kernel's code at each stage of compilation. `sources` holds the user's own files, by name and line number."""
 
     symbol: str
     cubin: bytes
     ptx: str
     sources: dict[str, dict[int, str]]
-    dynamic_shared_bytes: int = 0  # that Triton asks for
+    dynamic_shared_bytes: int = 0  # the amount that Triton requests at launch
     ttir: str = ""
     ttgir: str = ""
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """One kernel's machine code."""
+    """One compiled kernel: its `name`, the `arch` that it was compiled for, and its machine code, `cubin`."""
 
     name: str
     arch: str
     cubin: bytes = field(repr=False)
-    # On demand, since it can cost a second compilation.
+    # The listing is built on demand, since that can cost a second compilation.
     _listing: Callable[[], Listing] | None = field(default=None, repr=False, compare=False, kw_only=True)
     _launch_shared_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
 
@@ -57,7 +57,7 @@ Start = Callable[[list[int]], None]
 
 
 class Launch(NamedTuple):
-    """A launch that the launch cache has recorded. `prepare` is told where each of `tensors` is among a call's."""
+    """A launch recorded by the launch cache. `prepare` takes the index of each of `tensors` among a call's tensors."""
 
     tensors: Sequence[torch.Tensor]
     prepare: Callable[[list[int]], Start]
@@ -81,9 +81,9 @@ def _gpu_capability(index: int) -> int:
 
 
 def capability(device: torch.device | str) -> int:
-    """The compute capability that a launch on `device` is compiled for: 90 on Hopper, 0 on a CPU.
+    """Return the compute capability that a launch on `device` is compiled for: 90 on Hopper, 0 on a CPU.
 
-    Inside `compile_only` it is that architecture's, whatever the device.
+    Inside `compile_only`, the result is the capability of its `arch`, whatever the device.
     """
     if (run := dry_run.get()) is not None:
         return run.capability

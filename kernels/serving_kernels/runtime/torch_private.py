@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new torch release has one file to break."""
+"""Every use of torch's private API, kept together so that a new torch release can break only this file."""
 
 import operator
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_structure
 
-# The public forms of these three take microseconds. A CPU build of torch lacks the first two.
+# The public equivalents of these three take microseconds per call. A CPU build of torch lacks the first two.
 current_stream_handle = getattr(torch._C, "_cuda_getCurrentRawStream", torch.cuda.current_stream)
 current_device_index = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 increment_versions = torch._C._increment_version
@@ -24,7 +24,7 @@ _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FA
 
 
 class LightDispatchMode(TorchDispatchMode):
-    """Sees each torch op, as its base class does, but does not take a second to import Dynamo first."""
+    """A TorchDispatchMode that skips the import of Dynamo, which takes a second."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -37,10 +37,10 @@ def is_tracing(values: Iterable[object]) -> bool:
         return True
     if dispatch_mode_count() and any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES):
         return True
-    return any(_stands_for_a_tensor(value) for value in values if isinstance(value, torch.Tensor))
+    return any(_is_wrapper_tensor(value) for value in values if isinstance(value, torch.Tensor))
 
 
-def _stands_for_a_tensor(value: torch.Tensor) -> bool:
+def _is_wrapper_tensor(value: torch.Tensor) -> bool:
     return type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch._is_functional_tensor(value)
 
 

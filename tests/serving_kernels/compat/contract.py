@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-# Of the ranking keys, so that fp32 arithmetic makes the same choices.
+# The smallest gap between ranking keys, so that fp32 arithmetic makes the same choices.
 _CLEAR_MARGIN = 2e-5
 
 
@@ -28,7 +28,7 @@ def _scores(logits, scoring, cap, logit_bias):
 
 
 def _best(keys, count):
-    """The positions of the largest keys, and the least gap that decided them."""
+    """The positions of the largest keys, and the smallest gap that decided them."""
     order = sorted(keys, key=lambda position: -keys[position])
     gaps = [keys[a] - keys[b] for a, b in itertools.pairwise(order[: count + 1])]
     return order[:count], min(gaps, default=math.inf)

@@ -1,4 +1,4 @@
-"""What lets a changed import be the whole port: signatures, graphs, torch.compile and the count of launches."""
+"""Porting must take only a changed import. This covers signatures, graphs, torch.compile and launch counts."""
 
 import ast
 import inspect
@@ -131,7 +131,7 @@ def test_a_cuda_graph_sees_new_inputs():
 def test_the_usual_calls_add_no_more_launches_than_documented():
     scores, bias, x, logits, bitmask, live = inputs("cuda")
     weights, ids = sglang.moe_fused_gate(scores, bias, 2)
-    most = {
+    max_launches = {
         "moe_sum_reduce": (1, sgl_kernel.moe_sum_reduce, x, torch.empty_like(x[:, 0]), 2.5),
         "topk_softmax": (1, sgl_kernel.topk_softmax, weights, ids, scores, True, 3.0),
         "topk_sigmoid": (1, sgl_kernel.topk_sigmoid, weights, ids, scores, True, bias),
@@ -144,5 +144,5 @@ def test_the_usual_calls_add_no_more_launches_than_documented():
         "vLLM's align, whole blocks": (1, vllm.moe_align_block_size, ids[:4], 4, 8),
         "vLLM's align, ragged": (3, vllm.moe_align_block_size, ids, 4, 8),
     }
-    counts = {name: wb.count_launches(*call) for name, (_, *call) in most.items()}
-    assert {name: count for name, count in counts.items() if not 1 <= count <= most[name][0]} == {}
+    counts = {name: wb.count_launches(*call) for name, (_, *call) in max_launches.items()}
+    assert {name: count for name, count in counts.items() if not 1 <= count <= max_launches[name][0]} == {}

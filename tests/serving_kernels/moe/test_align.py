@@ -12,7 +12,7 @@ from serving_kernels.moe.align import cuda_impl
 from tests.support import DEVICE, FLOATS, backends, gpu_backends, kernels, shifted
 from workbench.builtin_ops import routed_ids
 from workbench.common import bits
-from workbench.declaring import PoisonedAllocations
+from workbench.declaring import MarkedAllocations
 
 
 def buckets(ids, experts):
@@ -53,7 +53,7 @@ def test_invalid_ids_are_dropped(backend, device, dtype):
 @pytest.mark.parametrize(("shape", "value"), [((0, 2), 0), ((3, 0), 0), ((3, 2), -1), ((3, 2), 2**32 + 1)])
 def test_with_nothing_to_sort_the_counts_are_still_written(backend, device, shape, value):
     ids = torch.full(shape, value, device=device)
-    with PoisonedAllocations():
+    with MarkedAllocations():
         assert_aligned(sk.align_blocks(ids, 3, 4, backend=backend), ids, 3, 4)
         permuted = sk.permute(torch.ones(len(ids), 8, device=device), ids, 3, backend=backend)
     assert (permuted.offsets.tolist(), permuted.hidden.shape) == ([0] * 4, (ids.numel(), 8))
@@ -69,7 +69,7 @@ EXPERTS = st.sampled_from([1, 3, 33, 256, 1024])
 @given(st.integers(1, 90), EXPERTS, st.integers(1, 10), st.sampled_from([1, 5, 64]), ROUTINGS, st.integers(0, 2))
 def test_align_is_a_stable_sort(backend, device, tokens, experts, top_k, block_size, routing, padding):
     ids, _ = shifted(routed_ids(tokens, experts, min(top_k, experts), routing).to(device), padding, padding, fill=0)
-    with PoisonedAllocations():
+    with MarkedAllocations():
         assert_aligned(sk.align_blocks(ids, experts, block_size, backend=backend), ids, experts, block_size)
 
 
@@ -79,7 +79,7 @@ def test_align_is_a_stable_sort(backend, device, tokens, experts, top_k, block_s
 def test_cuda_sorts_alike_however_the_work_is_shared(device, warps, blocks, two_pass):
     for tokens, routing in itertools.product([1, 777], ["invalid", "skewed"]):
         ids = routed_ids(tokens, 100, 6, routing).to(device)
-        with PoisonedAllocations():
+        with MarkedAllocations():
             assert_aligned(
                 cuda_impl.align_blocks(ids, 100, 16, WARPS=warps, BLOCKS=blocks, TWO_PASS=two_pass), ids, 100, 16
             )
@@ -98,7 +98,7 @@ def test_cuda_sorts_alike_however_the_work_is_shared(device, warps, blocks, two_
 def test_permute_copies_every_bit_in_stable_order(backend, device, tokens, top_k, width, dtype, routing, padding):
     hidden = torch.randint(0, 256, (tokens, width * dtype.itemsize), dtype=torch.uint8, device=device).view(dtype)
     ids = routed_ids(tokens, 33, top_k, routing).to(device)
-    with PoisonedAllocations():
+    with MarkedAllocations():
         permuted = sk.permute(shifted(hidden, padding, padding)[0], shifted(ids, padding)[0], 33, backend=backend)
     by_expert = buckets(ids, 33)
     order = list(itertools.chain(*by_expert))
@@ -110,7 +110,7 @@ def test_permute_copies_every_bit_in_stable_order(backend, device, tokens, top_k
 @kernels
 def test_reducing_by_rows_undoes_permute(backend, device):
     hidden, ids = torch.randn(5, 24, device=device), routed_ids(5, 6, 2, "invalid").to(device)
-    with PoisonedAllocations():
+    with MarkedAllocations():
         permuted = sk.permute(hidden, ids, 6, backend=backend)
     kept = ((ids >= 0) & (ids < 6)).sum(1, keepdim=True)
     assert torch.equal(sk.sum_reduce(permuted.hidden, rows=permuted.rows, backend=backend), hidden * kept)

@@ -36,7 +36,7 @@ def test_ids_outside_the_map_are_never_used_as_indices(backend, device):
 
 
 @backends
-def test_rows_take_turns_over_replicas(backend, device):
+def test_rows_use_replicas_round_robin(backend, device):
     routing, _ = apply([[0, 1]] * 4, device, backend, to_physical=[[0, 2, 3], [1, -1, -1]], replica_counts=[3, 1])
     assert routing.ids.tolist() == [[0, 1], [2, 1], [3, 1], [0, 1]]
 

@@ -64,7 +64,7 @@ def test_selection(backend, device, logits, bias, groups, top_groups, expected):
 
 
 @backends
-def test_bias_chooses_but_does_not_weigh(backend, device):
+def test_bias_changes_the_selection_but_not_the_weights(backend, device):
     routing = route([[0] * 4], 2, device, [0, 5, 0, 1], scoring="sigmoid", scale=2.5, backend=backend)
     assert routing.ids.tolist() == [[1, 3]]
     assert routing.weights.tolist() == [[1.25, 1.25]]
@@ -84,8 +84,8 @@ def test_lower_id_wins_a_tie_in_any_row(backend, device):
 @pytest.mark.parametrize(("bias", "groups"), [(torch.zeros(39), 1), (None, 3)], ids=["biased", "grouped"])
 def test_equal_logits_tie_on_a_cpu_whatever_the_width_of_its_vectors(scoring, softcap, bias, groups):
     options = {"scoring": scoring, "softcap": softcap, "bias": bias, "groups": groups}
-    picks = [sk.topk_route(torch.full((1, 39), step / 16), 2, **options).ids.tolist() for step in range(-64, 64)]
-    assert picks == [[[0, 1]]] * 128
+    selected = [sk.topk_route(torch.full((1, 39), step / 16), 2, **options).ids.tolist() for step in range(-64, 64)]
+    assert selected == [[[0, 1]]] * 128
 
 
 @backends
@@ -200,7 +200,7 @@ def test_sqrt_softplus_keeps_tiny_scores(backend, device):
 
 @backends
 @pytest.mark.parametrize("renormalize", [True, False])
-def test_a_capped_peak_cancels_itself_exactly(backend, device, renormalize):
+def test_a_capped_row_maximum_cancels_itself_exactly(backend, device, renormalize):
     logits = [[1e9 * peak, 0] for peak in range(1, 7)]
     routing = route(logits, 2, device, softcap=1e10, renormalize=renormalize, backend=backend)
     assert routing.weights.tolist() == [[1, 0]] * 6
@@ -228,7 +228,7 @@ def test_results_go_into_the_tensors_given(backend, device, count):
         (lambda logits, weights, ids: (weights, ids, ids), r"out\[2\] overlaps out\[1\]"),
     ],
 )
-def test_unfit_outputs_are_refused(out, said):
+def test_bad_output_tensors_are_refused(out, said):
     logits = torch.randn(3, 8)
     with pytest.raises((TypeError, ValueError), match=said):
         sk.topk_route(logits, 2, out=out(logits, torch.empty(3, 2), torch.empty(3, 2, dtype=torch.int32)))

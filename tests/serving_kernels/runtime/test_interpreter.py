@@ -108,11 +108,11 @@ def test_the_innermost_architecture_counts():
 
 
 def test_a_grid_that_a_gpu_would_refuse_is_refused():
-    with compile_only(), pytest.raises(ValueError, match="stop at 65535"):
+    with compile_only(), pytest.raises(ValueError, match="axes must be at most 65535"):
         _copy[(1, 70_000)](torch.ones(8), torch.ones(8), 0, 8)
 
 
-def test_tritons_own_switch_gets_advice(monkeypatch):
+def test_setting_triton_interpret_raises_with_advice(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(RuntimeError, match="unset it and restart"), interpret():
         pass

@@ -1,4 +1,4 @@
-"""From its third call on, a call of the same form only repeats the launches."""
+"""From the third call with the same call signature on, the launch cache only repeats the launches."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ from tests.support import gpu_backends, repeating, shifted
 
 @pytest.fixture
 def chosen(monkeypatch):
-    """The configs of the calls that took the long way."""
+    """The configs of the calls that missed the launch cache."""
     seen, choose = [], _backends.Backends._choose
     monkeypatch.setattr(_backends.Backends, "_choose", lambda *args: seen.append(choose(*args)) or seen[-1])
     sk.runtime.reload_tables()
@@ -26,7 +26,7 @@ def chosen(monkeypatch):
 
 @repeating
 @every_call
-def test_a_repeated_call_is_right_on_other_tensors(call, backend, device, chosen):
+def test_a_cached_call_is_right_on_other_tensors(call, backend, device, chosen):
     for seed in range(4):
         assert_as_reference(functools.partial(call, backend=backend), call, seed, device)
     assert len(chosen) == 2
@@ -46,7 +46,7 @@ class Work(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
 @pytest.mark.parametrize("tokens", [5, 70_000])
-def test_ops_do_nothing_that_a_repeat_would_miss(backend, tokens, monkeypatch):
+def test_ops_do_nothing_that_a_cached_call_would_skip(backend, tokens, monkeypatch):
     monkeypatch.setattr(sk.runtime.CudaKernel, "launch", lambda *args, **kwargs: None)
     monkeypatch.setattr("serving_kernels.runtime.triton.compile_launch", lambda *args: None)
     given = tensors(0, "meta", tokens)
@@ -57,7 +57,7 @@ def test_ops_do_nothing_that_a_repeat_would_miss(backend, tokens, monkeypatch):
 
 
 @repeating
-def test_what_a_launcher_sees_tells_calls_apart(backend, device):
+def test_the_call_signature_covers_all_that_a_launcher_sees(backend, device):
     x = torch.randn(3, 2, 32, device=device)
     variants = [x, shifted(x, offset=1)[0], shifted(x, padding=1)[0], x[:2], x.half(), x.bfloat16()]
     for variant in variants * 3:
@@ -82,7 +82,7 @@ def test_one_tensor_passed_twice_is_not_taken_for_two(backend, device):
 
 
 @repeating
-def test_a_repeat_still_refuses_an_overlap_and_marks_what_it_writes(backend, device):
+def test_a_cached_call_still_refuses_an_overlap_and_marks_what_it_writes(backend, device):
     memory = torch.ones(96, device=device)
     x = memory[:32].view(2, 2, 8)
     for _ in range(2):
@@ -107,7 +107,7 @@ def test_layouts_of_one_shape_each_keep_a_plan(backend, device, chosen):
 
 
 @repeating
-def test_a_tensor_passed_twice_repeats_but_not_for_a_view_of_it(backend, device, chosen):
+def test_a_tensor_passed_twice_is_cached_but_not_confused_with_a_view_of_it(backend, device, chosen):
     x, out = torch.ones(2, 2, 8, device=device), torch.zeros(2, 8, device=device)
     for _ in range(4):
         sk.sum_reduce(x, shared=out, out=out, backend=backend)
@@ -147,7 +147,7 @@ def test_listed_indices_and_single_rows_are_right_every_time(backend, device):
 
 @repeating
 def test_plans_are_bounded_and_keep_no_tensor_alive(backend, device, monkeypatch):
-    monkeypatch.setattr(_launch_cache, "_MOST_PLANS", 3)
+    monkeypatch.setattr(_launch_cache, "_MAX_PLANS", 3)
     _launch_cache.plans.clear()
     for tokens in range(2, 9):
         x = torch.ones(tokens, 2, 8, device=device)
@@ -158,7 +158,7 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(backend, device, monkeypatch
 
 
 @repeating
-def test_reloaded_tables_reach_a_call_that_was_repeating(backend, device, tables, chosen):
+def test_reloaded_tables_reach_a_call_that_was_cached(backend, device, tables, chosen):
     x, config = torch.ones(2, 2, 8, device=device), {"THREADS": 32} if backend == "cuda" else {"BLOCK": 32}
     for _ in range(2):
         sk.sum_reduce(x, backend=backend)

@@ -7,10 +7,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   __shared__ Sorter sorter;
   const Slots slots{ids, stride, count, span_bits};
   sorter.prepare(slots, table);
-  sorter.place(slots, [&](int slot, int id, int place) {
+  sorter.place(slots, [&](int slot, int id, int dest) {
     if (id < 0) return;
-    sorted[place] = slot;
-    if (place % BLOCK_SIZE == 0) block_experts[place / BLOCK_SIZE] = id;
+    sorted[dest] = slot;
+    if (dest % BLOCK_SIZE == 0) block_experts[dest / BLOCK_SIZE] = id;
   });
 
   for (int expert = grid_thread() / 32; expert < EXPERTS; expert += grid_threads() / 32) {
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (int rank = total + threadIdx.x % 32; rank < padded(total); rank += 32) sorted[start + rank] = count;
   }
   const int end = sorter.end;
-  for (int place = end + grid_thread(); place < blocks * BLOCK_SIZE; place += grid_threads()) sorted[place] = count;
+  for (int dest = end + grid_thread(); dest < blocks * BLOCK_SIZE; dest += grid_threads()) sorted[dest] = count;
   for (int block = end / BLOCK_SIZE + grid_thread(); block < blocks; block += grid_threads()) block_experts[block] = -1;
   if (grid_thread() == 0) *padded_count = end;
 }

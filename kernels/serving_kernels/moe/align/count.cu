@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) bins[expert] = 0;
   __syncthreads();
   await_previous_kernel();
-  slots.add_up(slots.run_start(blockIdx.x), slots.run_start(blockIdx.x + 1), [&](int) { return bins; });
+  slots.count_into(slots.run_start(blockIdx.x), slots.run_start(blockIdx.x + 1), [&](int) { return bins; });
   __syncthreads();
   for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS)
     table[blockIdx.x * EXPERTS + expert] = bins[expert];

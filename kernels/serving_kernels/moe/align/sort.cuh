@@ -1,21 +1,21 @@
 // A stable counting sort of slots by expert, in which no block waits for another.
 //
-// A block owns a run of slots, and each of its warps 2^span_bits of them. A slot's place is its expert's start, plus
-// that expert's slots before the warp's, plus those before it in the warp's. To know the first two, every block
-// counts all the ids itself. That costs less than a second launch until there are many, and then count.cu counts
-// each block's run first, and every block adds up that table.
+// Each block owns a run of consecutive slots, and each of its warps owns 2^span_bits of them. A slot's sorted position
+// is its expert's start, plus that expert's slots before the warp's range, plus those earlier in the range. To get the
+// first two terms, every block counts all the ids itself, which is cheaper than a second launch unless there are many.
+// With many, count.cu first writes a table with a histogram of each block's run, and every block sums that table.
 //
 // Macros:
-//   ID, WIDTH    the ids' type, and how many one load takes
-//   TOP_K        the ids in a row, or 0 if the rows are contiguous
+//   ID, WIDTH    the ids' type, and the number of ids per load
+//   TOP_K        the number of ids per row, or 0 if the rows are contiguous
 //   EXPERTS, BLOCK_SIZE, WARPS
-//   TWO_PASS     1 if there is a table
+//   TWO_PASS     1 if count.cu has written the table
 #pragma once
 #include "runtime/cuda/pack.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 
-// The index of this thread among all of the grid's, and their number.
+// This thread's index in the whole grid, and the number of threads in the grid.
 __device__ inline int grid_thread() { return blockIdx.x * THREADS + threadIdx.x; }
 __device__ inline int grid_threads() { return gridDim.x * THREADS; }
 
@@ -39,7 +39,7 @@ struct Slots {
   __device__ static bool is_expert(ID id) { return id >= 0 && id < EXPERTS; }
 
   // The block adds 1 to bins_of(slot)[id] for the slots in [first, end).
-  template <class Bins> __device__ void add_up(int first, int end, Bins bins_of) const {
+  template <class Bins> __device__ void count_into(int first, int end, Bins bins_of) const {
     constexpr int LOADS = 4, STEP = THREADS * WIDTH;
     for (int slot = first + threadIdx.x * WIDTH; slot < end; slot += LOADS * STEP) {
       Pack<ID, WIDTH> packs[LOADS];
@@ -57,11 +57,11 @@ struct Slots {
   }
 };
 
-// Lives in shared memory, and all of the block's threads call each step.
+// A Sorter lives in shared memory, and all of the block's threads must call each of its steps.
 struct Sorter {
   static constexpr int BEFORE = 0, AFTER = WARPS + 1;
-  // By expert: the slots before the block's, each warp's, and those after. Later the warps' rows hold how many
-  // come before the warp's, and the outer two hold `starts` and `totals`.
+  // One histogram per row: of the slots before the block's run, of each warp's slots, and of those after the run.
+  // `find_starts` turns the warps' rows into exclusive prefix sums, and the outer two into `starts` and `totals`.
   int counts[WARPS + 2][EXPERTS];
   int warp_sums[WARPS], end;
 
@@ -75,7 +75,7 @@ struct Sorter {
     await_previous_kernel();
     const int first = slots.run_start(blockIdx.x);
     if (TWO_PASS) add_other_runs(table);
-    slots.add_up(TWO_PASS ? first : 0, TWO_PASS ? slots.run_start(blockIdx.x + 1) : slots.count, [&](int slot) {
+    slots.count_into(TWO_PASS ? first : 0, TWO_PASS ? slots.run_start(blockIdx.x + 1) : slots.count, [&](int slot) {
       return counts[min(max(((slot - first) >> slots.span_bits) + 1, BEFORE), AFTER)];
     });
     __syncthreads();
@@ -89,7 +89,7 @@ struct Sorter {
       const int expert = i % EXPERTS;
       int before = 0, after = 0;
       for (int first = i / EXPERTS; first < gridDim.x; first += LOADS * PARTS) {
-        // The last batch is padded, or its loads would leave one at a time.
+        // The last batch is padded to full length, or its loads would be issued one at a time.
         int runs[LOADS];
 #pragma unroll
         for (int p = 0; p < LOADS; ++p)
@@ -106,9 +106,9 @@ struct Sorter {
   }
 
   __device__ void find_starts() {
-    constexpr int EACH = (EXPERTS + THREADS - 1) / THREADS;
+    constexpr int PER_THREAD = (EXPERTS + THREADS - 1) / THREADS;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int first = threadIdx.x * EACH, last = min(first + EACH, EXPERTS);
+    const int first = threadIdx.x * PER_THREAD, last = min(first + PER_THREAD, EXPERTS);
     int own = 0;
     for (int expert = first; expert < last; ++expert) {
       int seen = counts[BEFORE][expert];
@@ -121,15 +121,15 @@ struct Sorter {
       own += padded(totals()[expert] += seen);
     }
 
-    int through_own = own;
+    int inclusive = own;
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0u, through_own, distance);
-      if (lane >= distance) through_own += earlier;
+      const int earlier = __shfl_up_sync(~0u, inclusive, distance);
+      if (lane >= distance) inclusive += earlier;
     }
-    if (lane == 31) warp_sums[warp] = through_own;
+    if (lane == 31) warp_sums[warp] = inclusive;
     __syncthreads();
-    int start = through_own - own + warp_sum(lane < warp ? warp_sums[lane] : 0);
+    int start = inclusive - own + warp_sum(lane < warp ? warp_sums[lane] : 0);
     for (int expert = first; expert < last; ++expert) {
       starts()[expert] = start;
       start += padded(totals()[expert]);
@@ -137,7 +137,7 @@ struct Sorter {
     if (threadIdx.x == THREADS - 1) end = start;
   }
 
-  // Calls put(slot, id, place) for each of the block's slots. Both id and place are -1 for one that is dropped.
+  // Calls put(slot, id, position) for each of the block's slots. Both id and position are -1 for a dropped slot.
   template <class Put> __device__ void place(const Slots& slots, Put put) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int first = slots.run_start(blockIdx.x) + (warp << slots.span_bits);
@@ -146,17 +146,17 @@ struct Sorter {
     for (int slot = first + lane; slot - lane < last; slot += 32) {
       const ID given = slot < last ? *slots.address(slot) : -1;
       const int id = Slots::is_expert(given) ? given : -1;
-      // The lanes with this id, a bit at a time: the match instruction takes a turn for each distinct value.
-      unsigned alike = __ballot_sync(~0u, id >= 0);
+      // Find the lanes with the same id, one bit at a time: the match instruction serialises over distinct values.
+      unsigned same_id = __ballot_sync(~0u, id >= 0);
 #pragma unroll
       for (int bit = 1; bit < EXPERTS; bit *= 2) {
         const unsigned have_bit = __ballot_sync(~0u, id & bit);
-        alike &= id & bit ? have_bit : ~have_bit;
+        same_id &= id & bit ? have_bit : ~have_bit;
       }
-      const int rank = id < 0 ? 0 : seen[id] + __popc(alike & ((1u << lane) - 1));
+      const int rank = id < 0 ? 0 : seen[id] + __popc(same_id & ((1u << lane) - 1));
       if (slot < last) put(slot, id, id < 0 ? -1 : starts()[id] + rank);
       __syncwarp();
-      if (id >= 0 && alike >> lane == 1) seen[id] = rank + 1;
+      if (id >= 0 && same_id >> lane == 1) seen[id] = rank + 1;
       __syncwarp();
     }
   }

@@ -6,17 +6,17 @@ import triton.language as tl
 
 from ...runtime.triton import await_previous_kernel, launch_options
 from ._types import Alignment, empty_alignment
-from .sort_kernels import add_up_table, count_runs, own_run, place_tile
+from .sort_kernels import count_runs, place_tile, program_range, sum_histograms
 
 _FILL_TILE = tl.constexpr(1024)
 
 
 @triton.jit
 def _fill(out, first, end, value):
-    """The programs share the work."""
+    """Fill `out[first:end]` with `value`, with the work divided among all programs."""
     for start in range(first + tl.program_id(0) * _FILL_TILE, end, tl.num_programs(0) * _FILL_TILE):
-        places = start + tl.arange(0, _FILL_TILE)
-        tl.store(out + places, value, places < end)
+        dest = start + tl.arange(0, _FILL_TILE)
+        tl.store(out + dest, value, dest < end)
 
 
 @triton.jit(do_not_specialize=["count", "run", "blocks"])
@@ -24,14 +24,14 @@ def _align(
     ids, stride, count, run, table, SHAPE: tl.constexpr, sorted_slots, block_experts, padded_count, blocks,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    first, end = own_run(count, run)
+    first, end = program_range(count, run)
     await_previous_kernel(PDL)
-    starts, totals, padded, cursors = add_up_table(table, SHAPE)
+    starts, totals, padded, cursors = sum_histograms(table, SHAPE)
     for start in range(first, end, SHAPE.tile):
         slots = start + tl.arange(0, SHAPE.tile)
-        experts, places, cursors = place_tile(ids, stride, slots, end, cursors, SHAPE)
-        tl.store(sorted_slots + places, slots, places >= 0)
-        tl.store(block_experts + places // SHAPE.block_size, experts, (places >= 0) & (places % SHAPE.block_size == 0))
+        experts, dest, cursors = place_tile(ids, stride, slots, end, cursors, SHAPE)
+        tl.store(sorted_slots + dest, slots, dest >= 0)
+        tl.store(block_experts + dest // SHAPE.block_size, experts, (dest >= 0) & (dest % SHAPE.block_size == 0))
 
     for offset in range(tl.program_id(0), SHAPE.block_size - 1, tl.num_programs(0)):
         tl.store(sorted_slots + starts + totals + offset, count, totals + offset < padded)
@@ -51,7 +51,7 @@ def align_blocks(
     num_warps: int = 4,
     PDL: bool = True,
 ) -> Alignment:
-    """`PROGRAMS` is the most programs in the grid."""
+    """`PROGRAMS` is the maximum number of programs in the grid."""
     out = empty_alignment(ids, num_experts, block_size)
     grid, arguments = count_runs(ids, num_experts, block_size, TILE, PROGRAMS, num_warps, PDL)
     _align[grid](*arguments, *out, len(out.block_experts), num_warps=num_warps, **launch_options(PDL, ids.device))

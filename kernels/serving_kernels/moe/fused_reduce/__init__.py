@@ -1,15 +1,13 @@
 """`sum_reduce` with weights, absent slots, permuted rows or a shared expert.
 
-It has kernels and tables of its own: it must load a token's indices before its activations, and may then need few
-of them, so the best shapes are not those of the plain sum.
+It has its own kernels and tables. It must load a token's indices before its activations, and may then skip most of
+the slots, so its best configs differ from those of the plain sum.
 """
 
-import torch
+from torch import Tensor
 
 from ...runtime.dispatch import Backends, Value
 from ...runtime.sizes import next_power_of_2
-
-Tensor = torch.Tensor
 
 
 def table_case(

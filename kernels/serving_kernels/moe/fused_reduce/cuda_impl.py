@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from ...runtime.cuda import Defines, element_type, pack_width, shipped_kernel
 from ...runtime.sizes import cdiv
-
-Tensor = torch.Tensor
 
 _KERNEL = shipped_kernel("moe/fused_reduce/fused_reduce.cu", "fused_reduce")
 

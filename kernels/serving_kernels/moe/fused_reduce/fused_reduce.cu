@@ -1,14 +1,14 @@
 // out[t, :] = scale * (the sum over t's present slots j of weights[t, j] * x[t, j, :]) + shared[t, :]
 //
-// Products and sums are rounded apart, in slot order, as the reference's are.
+// Products and sums are rounded separately (no fused multiply-add), in slot order, as in the reference.
 //
 // Macros:
 //   ELEMENT, WEIGHT, ID, ROW            the tensors' types
 //   WEIGHTED, MASKED, GATHERED, SHARED  1 if there are weights, ids, rows, a shared expert
-//   WIDTH                               elements a load
-//   THREADS                             threads a block, a multiple of 32
+//   WIDTH                               elements per load
+//   THREADS                             threads per block, a multiple of 32
 //   SLOTS, PACKS                        a thread has PACKS loads in flight from each of SLOTS present slots
-//   STREAM                              1 to mark loads as read-once
+//   STREAM                              1 to mark loads as streaming (evicted from the caches first)
 #include "runtime/cuda/pack.cuh"
 
 using Elements = Pack<ELEMENT, WIDTH>;
@@ -36,15 +36,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const ID id = MASKED ? ids[token * ids_stride + safe_slot] : 0;
     const long long row = GATHERED ? rows[token * rows_stride + safe_slot] : token;
     const long long offset = row * x_stride + (GATHERED ? 0 : slot * slot_stride);
-    unsigned waiting = __ballot_sync(~0u, slot < top_k && id >= 0 && row >= 0 && row < x_rows);
+    unsigned pending = __ballot_sync(~0u, slot < top_k && id >= 0 && row >= 0 && row < x_rows);
 
-    while (waiting) {
+    while (pending) {
       Elements packs[SLOTS][PACKS];
       WEIGHT factors[SLOTS];
       int sources[SLOTS];
 #pragma unroll
-      for (int s = 0; s < SLOTS; ++s, waiting &= waiting - 1) {
-        sources[s] = __ffs(waiting) - 1;
+      for (int s = 0; s < SLOTS; ++s, pending &= pending - 1) {
+        sources[s] = __ffs(pending) - 1;
         const ELEMENT* from = x + __shfl_sync(~0u, offset, sources[s]);
 #pragma unroll
         for (int p = 0; p < PACKS; ++p)

@@ -1,8 +1,7 @@
 """The specification of `sum_reduce` with weights, ids, rows or a shared expert."""
 
 import torch
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 def fused_reduce(
@@ -24,5 +23,5 @@ def fused_reduce(
             term = x[rows[:, slot].clamp(0, len(x) - 1)].to(total.dtype)
         if weights is not None:
             term = term * weights[:, slot, None]
-        total += torch.where(present, term, 0)  # not a product: an absent slot may hold NaN
+        total += torch.where(present, term, 0)  # not a multiply by 0, since an absent slot may hold NaN
     out.copy_(total * scale if shared is None else total * scale + shared)

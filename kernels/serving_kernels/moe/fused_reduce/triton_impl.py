@@ -1,15 +1,13 @@
 """The fused reduce in Triton: one program for each block of a token's columns."""
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ...runtime.sizes import cdiv
 from ...runtime.triton import await_previous_kernel, launch_options
 
-Tensor = torch.Tensor
-
-_MOST_SLOTS_UNROLLED = tl.constexpr(16)
+_MAX_SLOTS_UNROLLED = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["x_rows"], do_not_specialize_on_alignment=["weights", "ids", "rows"])
@@ -25,7 +23,7 @@ def _fused_reduce(
     await_previous_kernel(PDL)
 
     total = tl.zeros([BLOCK], tl.float32)
-    for slot in tl.range(TOP_K, loop_unroll_factor=max(1, min(TOP_K, _MOST_SLOTS_UNROLLED))):
+    for slot in tl.range(TOP_K, loop_unroll_factor=max(1, min(TOP_K, _MAX_SLOTS_UNROLLED))):
         present = inside
         if ids is not None:
             present &= tl.load(ids + token * ids_stride + slot) >= 0
@@ -61,7 +59,7 @@ def fused_reduce(
     PDL: bool = True,
 ) -> None:
     (tokens, hidden), optional = out.shape, (weights, ids, rows, shared)
-    # Products and sums are rounded apart, as the reference's are.
+    # No fused multiply-add: products and sums are rounded separately, as in the reference.
     options = launch_options(PDL, x.device) | {"enable_fp_fusion": False}
     if out.numel():
         _fused_reduce[(tokens * cdiv(hidden, BLOCK),)](

@@ -8,8 +8,6 @@ from ...runtime.sizes import next_power_of_2
 from ..align import checked_experts
 from ._types import Permutation, empty_permutation
 
-__all__ = ["Permutation", "permute"]
-
 
 def table_case(hidden: torch.Tensor, ids: torch.Tensor, num_experts: int) -> dict[str, Value]:
     tokens, top_k = ids.shape
@@ -19,9 +17,9 @@ def table_case(hidden: torch.Tensor, ids: torch.Tensor, num_experts: int) -> dic
 
 @shipped_op(table_case=table_case, untuned="cuda", empty=empty_permutation)
 def permute(hidden: torch.Tensor, ids: torch.Tensor, num_experts: int, *, backend: str = "auto") -> Permutation:
-    """A row of `hidden` [tokens, width] for each slot of `ids` [tokens, top_k], sorted by expert.
+    """Copy each token's row of `hidden` [tokens, width] once per slot of `ids` [tokens, top_k], sorted by expert.
 
-    Slots ascend within an expert, and those whose id is outside [0, num_experts) are dropped.
+    Each expert's slots are in ascending order, and slots whose id is outside [0, num_experts) are dropped.
     `sum_reduce(..., rows=rows)` undoes the permutation.
     """
     check.tensor("hidden", hidden, check.FLOATS, (2,))

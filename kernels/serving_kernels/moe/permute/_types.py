@@ -1,4 +1,4 @@
-"""What permuting returns."""
+"""The result type of `permute`."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,11 @@ import torch
 
 
 class Permutation(NamedTuple):
-    """`hidden` is [tokens * top_k, width], and expert e has its rows `offsets[e]` to `offsets[e + 1]`.
+    """The result of `permute`: the activations sorted by expert, and where each expert and each slot is in them.
 
+    `hidden` is [tokens * top_k, width], and expert e owns its rows from `offsets[e]` up to `offsets[e + 1]`.
     Each dropped slot leaves a row past `offsets[-1]`, which is not written and may hold anything.
-    `rows` [tokens, top_k] is the row of each slot, or -1. It and `offsets` are int32.
+    `rows` [tokens, top_k] is the row of each slot, or -1 for a dropped one. `offsets` and `rows` are int32.
     """
 
     hidden: torch.Tensor

@@ -1,9 +1,9 @@
 // The second half of permute: read a token's activations once, and write them to each of its rows.
 //
 // Macros:
-//   ELEMENT, WIDTH   the activations' type, and how many one load takes
+//   ELEMENT, WIDTH   the activations' type, and the number of elements per load
 //   TOP_K, THREADS
-//   STREAM           1 to mark the stores as not needed again soon
+//   STREAM           1 to mark the stores as streaming (evicted from the caches first)
 #include "runtime/cuda/pack.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Pack<ELEMENT, WIDTH> pack;
   pack.load(hidden + token * stride + column);
-  // A few at a time, since the compiler cannot know that a store leaves the next slot's row alone.
+  // Row indices are loaded in batches, since the compiler cannot prove that a store to `out` does not change `rows`.
   constexpr int BATCH = TOP_K < 16 ? TOP_K : 16;
   for (int first = 0; first < TOP_K; first += BATCH) {
     int targets[BATCH];

@@ -4,10 +4,8 @@ import torch
 
 from ...runtime.cuda import Defines, pack_width, shipped_kernel
 from ...runtime.sizes import cdiv, next_power_of_2
-from ..align.cuda_impl import launch_sort, untuned
+from ..align.cuda_impl import launch_sort, untuned  # noqa: F401, since `Backends` looks `untuned` up here
 from ._types import Permutation, empty_permutation
-
-__all__ = ["permute", "untuned"]
 
 _FIND_ROWS = shipped_kernel("moe/permute/permute.cu", "find_rows")
 _COPY_ROWS = shipped_kernel("moe/permute/copy.cu", "copy_rows")
@@ -29,7 +27,7 @@ def permute(
     launch_sort(_FIND_ROWS, ids, num_experts, 1, (out.offsets, out.rows), _SORT_WARPS, _SORT_BLOCKS, TWO_PASS, PDL)
     if out.hidden.numel():
         (tokens, columns), width = hidden.shape, pack_width(hidden, out.hidden)
-        threads = min(THREADS, max(32, next_power_of_2(columns // width)))  # idle ones would keep other blocks out
+        threads = min(THREADS, max(32, next_power_of_2(columns // width)))  # idle threads would cost occupancy
         blocks_per_token = cdiv(columns, threads * width)
         defines: Defines = {
             "ELEMENT": hidden.dtype,

@@ -1,27 +1,27 @@
 """`permute` in Triton: the counting sort, and then a copy that reads each token once."""
 
-import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ...runtime.sizes import cdiv, next_power_of_2
 from ...runtime.triton import await_previous_kernel, launch_options
-from ..align.sort_kernels import add_up_table, count_runs, own_run, place_tile
+from ..align.sort_kernels import count_runs, place_tile, program_range, sum_histograms
 from ._types import Permutation, empty_permutation
 
 _SORT_TILE, _SORT_PROGRAMS, _SORT_WARPS = 128, 128, 4
-_MOST_SLOTS_AT_ONCE = 8
+_MAX_SLOTS_PER_TILE = 8
 
 
 @triton.jit(do_not_specialize=["count", "run"])
 def _find_rows(ids, stride, count, run, table, SHAPE: tl.constexpr, offsets, rows, PDL: tl.constexpr):
-    first, end = own_run(count, run)
+    first, end = program_range(count, run)
     await_previous_kernel(PDL)
-    starts, totals, _, cursors = add_up_table(table, SHAPE)
+    starts, totals, _, cursors = sum_histograms(table, SHAPE)
     for start in range(first, end, SHAPE.tile):
         slots = start + tl.arange(0, SHAPE.tile)
-        _experts, places, cursors = place_tile(ids, stride, slots, end, cursors, SHAPE)
-        tl.store(rows + slots, places, slots < end)
+        _experts, dest, cursors = place_tile(ids, stride, slots, end, cursors, SHAPE)
+        tl.store(rows + slots, dest, slots < end)
     if tl.program_id(0) == 0:
         bins = tl.arange(0, SHAPE.bins)
         tl.store(offsets, 0)
@@ -45,13 +45,7 @@ def _copy_rows(
 
 
 def permute(
-    hidden: torch.Tensor,
-    ids: torch.Tensor,
-    num_experts: int,
-    *,
-    BLOCK: int = 1024,
-    num_warps: int = 4,
-    PDL: bool = True,
+    hidden: Tensor, ids: Tensor, num_experts: int, *, BLOCK: int = 1024, num_warps: int = 4, PDL: bool = True
 ) -> Permutation:
     out, options = empty_permutation(hidden, ids, num_experts), launch_options(PDL, ids.device)
     grid, arguments = count_runs(ids, num_experts, 1, _SORT_TILE, _SORT_PROGRAMS, _SORT_WARPS, PDL)
@@ -60,7 +54,7 @@ def permute(
         (tokens, width), top_k = hidden.shape, ids.shape[1]
         _copy_rows[(tokens * cdiv(width, BLOCK),)](
             hidden, hidden.stride(0), out.rows, out.hidden,
-            top_k, width, min(next_power_of_2(top_k), _MOST_SLOTS_AT_ONCE), BLOCK,
+            top_k, width, min(next_power_of_2(top_k), _MAX_SLOTS_PER_TILE), BLOCK,
             num_warps=num_warps, **options,
         )  # fmt: skip
     return out

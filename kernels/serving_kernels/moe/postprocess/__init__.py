@@ -1,13 +1,11 @@
-"""Turn a router's logical choice into the slots that an MoE layer dispatches."""
+"""Turn the logical experts that a router selected into the slots that an MoE layer dispatches."""
 
 import torch
 
 from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
-from ._types import MOST_SLOTS, PostProcess, Routing, empty_routing, prepared
-
-__all__ = ["PostProcess", "Routing", "topk_postprocess"]
+from ._types import MAX_SLOTS, PostProcess, Routing, checked_post, empty_routing
 
 
 def table_case(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> dict[str, Value]:
@@ -28,6 +26,6 @@ def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess
     check.tensor("ids", ids, check.INTEGERS, (2,))
     if ids.shape != weights.shape:
         raise ValueError(f"ids has shape {list(ids.shape)} but weights has {list(weights.shape)}")
-    if not 1 <= ids.shape[1] <= MOST_SLOTS:
-        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {MOST_SLOTS}")
-    return topk_postprocess.backends.run(backend, weights, ids, prepared(post, experts=None))
+    if not 1 <= ids.shape[1] <= MAX_SLOTS:
+        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {MAX_SLOTS}")
+    return topk_postprocess.backends.run(backend, weights, ids, checked_post(post, experts=None))

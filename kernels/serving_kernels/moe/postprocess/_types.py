@@ -1,4 +1,4 @@
-"""What routing returns, and the description of what happens to it afterwards."""
+"""The result type of routing, and the description of its post-processing at run time and at compile time."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,15 +6,17 @@ from typing import NamedTuple
 import torch
 
 from ...runtime import arguments as check
+from ...runtime.sizes import next_power_of_2
 
-MOST_SLOTS = 32
-MOST_SHARED_EXPERTS = 32
+MAX_SLOTS = 32
+MAX_SHARED_EXPERTS = 32
 
 
 class Routing(NamedTuple):
-    """`weights` (fp32) and `ids` (int32) are [tokens, top_k + shared experts].
+    """The result of `topk_route` and `topk_postprocess`: each token's experts and their weights.
 
-    `logical_ids` (int32) is [tokens, top_k]: the router's own choice, neither mapped nor masked.
+    `weights` (fp32) and `ids` (int32) are [tokens, top_k + shared experts].
+    `logical_ids` (int32) is [tokens, top_k], and holds the router's own selection, neither mapped nor masked.
     """
 
     weights: torch.Tensor
@@ -24,7 +26,7 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PostProcess:
-    """The steps between choosing experts and dispatching to them. They apply in the order below.
+    """The steps between selecting experts and dispatching tokens to them. They are applied in the order below.
 
     Map: `to_physical` is [experts], or [experts, replicas] with `replica_counts` [experts], where row t
     takes replica t mod count. An id outside the map becomes -1.
@@ -51,7 +53,7 @@ class PostProcess:
 
     def __post_init__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
-            return  # the op makes it again from its fields, and that one is checked
+            return  # the torch op rebuilds this object from its fields, and checks it then
         self._check_numbers()
         self._check_map()
         if self.live_tokens is not None:
@@ -65,7 +67,7 @@ class PostProcess:
 
     def _check_numbers(self) -> None:
         plain = {
-            "shared_experts": check.integer("shared_experts", self.shared_experts, 0, MOST_SHARED_EXPERTS),
+            "shared_experts": check.integer("shared_experts", self.shared_experts, 0, MAX_SHARED_EXPERTS),
             "shared_weight": check.number("shared_weight", self.shared_weight),
         }
         if self.physical_experts is not None:
@@ -77,7 +79,7 @@ class PostProcess:
             plain["ep_rank"] = check.integer("ep_rank", self.ep_rank, 0, ranks - 1, "below ep_size")
             if self.physical_experts is not None and self.physical_experts % ranks:
                 raise ValueError(f"ep_size is {ranks}, which does not divide {self.physical_experts} physical experts")
-        # Triton takes Python's own numbers only, and NumPy's are common in engine configs.
+        # Triton accepts only Python numbers, and NumPy numbers are common in engine configs.
         for name, value in plain.items():
             object.__setattr__(self, name, value)
 
@@ -98,8 +100,8 @@ class PostProcess:
             raise ValueError(f"replica_counts has {len(counts)} entries but to_physical has {len(table)} experts")
 
 
-def prepared(post: PostProcess, experts: int | None) -> PostProcess:
-    """`post`, checked against the call. `experts` is the logical count, where the caller knows it."""
+def checked_post(post: PostProcess, experts: int | None) -> PostProcess:
+    """Check `post` against the number of logical `experts`, if known, and fill in its default `physical_experts`."""
     if post.to_physical is not None and experts not in (None, len(post.to_physical)):
         raise ValueError(f"post.to_physical has {len(post.to_physical)} entries but logits has {experts} experts")
     if experts is not None and post.to_physical is None:
@@ -119,4 +121,41 @@ def empty_routing(like: torch.Tensor, top_k: int, post: PostProcess) -> Routing:
         like.new_empty((tokens, columns), dtype=torch.float32),
         like.new_empty((tokens, columns), dtype=torch.int32),
         like.new_empty((tokens, top_k), dtype=torch.int32),
+    )
+
+
+class Steps(NamedTuple):
+    """The part of a `PostProcess` that is fixed for a deployment, and so is compiled in. A 0 turns its step off."""
+
+    top_k: int
+    columns: int  # top_k, rounded up to a power of two
+    mapped_experts: int
+    replicas: int
+    map_stride: int
+    counted_experts: int
+    shared: int
+    shared_columns: int
+    first_shared: int
+    experts_per_rank: int
+    masked: bool
+
+
+def steps_of(post: PostProcess, top_k: int) -> Steps:
+    table, shared = post.to_physical, post.shared_experts
+    first_shared, per_rank = post.physical_experts if shared else 0, 0
+    if first_shared and post.ep_size is not None and post.ep_rank is not None:
+        per_rank = first_shared // post.ep_size
+        first_shared = post.ep_rank * (per_rank + shared) + per_rank
+    return Steps(
+        top_k=top_k,
+        columns=next_power_of_2(top_k),
+        mapped_experts=0 if table is None else table.shape[0],
+        replicas=0 if table is None or table.dim() == 1 else table.shape[1],
+        map_stride=0 if table is None else table.stride(0),
+        counted_experts=0 if post.load is None else post.load.shape[0],
+        shared=shared,
+        shared_columns=next_power_of_2(shared),
+        first_shared=first_shared or 0,
+        experts_per_rank=per_rank,
+        masked=post.live_tokens is not None,
     )

@@ -1,4 +1,4 @@
-"""`topk_postprocess` in CUDA C++: the launcher of postprocess.cu, and what finish.cuh needs from any launcher."""
+"""`topk_postprocess` in CUDA C++: the launcher of postprocess.cu, and the arguments and macros of finish.cuh."""
 
 from typing import Any
 
@@ -6,33 +6,24 @@ import torch
 
 from ...runtime.cuda import Defines, element_type, multiprocessors, shipped_kernel
 from ...runtime.sizes import cdiv
-from ._steps import steps_of
-from ._types import PostProcess, Routing, empty_routing
+from ._types import PostProcess, Routing, empty_routing, steps_of
 
 _KERNEL = shipped_kernel("moe/postprocess/postprocess.cu", "postprocess")
 
-# 8 KB of shared memory. More counters than this are spread thinly enough to be added to directly.
-_MOST_TALLIED = 2048
+# This many bins take 8 KB of shared memory. With more counters, contention is low enough to update them directly.
+_MAX_HISTOGRAM_BINS = 2048
 
 
-def post_arguments(post: PostProcess, out: Routing, threads: int, tally: bool) -> tuple[tuple[Any, ...], Defines]:
+def post_arguments(post: PostProcess, out: Routing, threads: int, histogram: bool) -> tuple[tuple[Any, ...], Defines]:
     """The values of POST_PARAMETERS, and the macros of finish.cuh."""
     steps = steps_of(post, out.logical_ids.shape[1])
     defines: Defines = {
-        "TOP_K": steps.top_k,
-        "MAPPED_EXPERTS": steps.mapped_experts,
-        "REPLICAS": steps.replicas,
-        "MAP_STRIDE": steps.map_stride,
-        "COUNTED_EXPERTS": steps.counted_experts,
-        "SHARED": steps.shared,
-        "FIRST_SHARED": steps.first_shared,
-        "EXPERTS_PER_RANK": steps.experts_per_rank,
-        "MASKED": steps.masked,
+        **{name.upper(): value for name, value in steps._asdict().items()},
         "MAP_TYPE": element_type(post.to_physical),
         "REPLICAS_TYPE": element_type(post.replica_counts),
         "LOAD_TYPE": element_type(post.load),
         "LIVE_TYPE": element_type(post.live_tokens),
-        "TALLY": tally and 0 < steps.counted_experts <= _MOST_TALLIED,
+        "TALLY": histogram and 0 < steps.counted_experts <= _MAX_HISTOGRAM_BINS,
         "THREADS": threads,
     }
     return (*out, post.to_physical, post.replica_counts, post.load, post.live_tokens, post.shared_weight), defines
@@ -48,7 +39,7 @@ def topk_postprocess(
     TALLY: bool = True,
     PDL: bool = True,
 ) -> Routing:
-    """`BLOCKS` is the most blocks for each multiprocessor."""
+    """`BLOCKS` caps the blocks per SM. `TALLY` counts expert load in a shared-memory histogram first."""
     tokens, top_k = ids.shape
     out = empty_routing(ids, top_k, post)
     if tokens:

@@ -1,16 +1,16 @@
-// The post-processing of one routed slot. The router and the stand-alone kernel both end in it.
+// The post-processing of one routed slot. The router and the stand-alone kernel both run it as their last step.
 //
-// Macros, for which 0 is off:
+// Macros, where 0 turns a step off:
 //   TOP_K, MAPPED_EXPERTS, REPLICAS, MAP_STRIDE, COUNTED_EXPERTS, SHARED, FIRST_SHARED, EXPERTS_PER_RANK, MASKED
-//                 the fields of Steps
+//                 the fields of Steps (_types.py), in upper case
 //   MAP_TYPE, REPLICAS_TYPE, LOAD_TYPE, LIVE_TYPE
 //                 int or long long
-//   TALLY         1 to count in shared memory first, and add to `load` once a block
-//   THREADS       threads a block
+//   TALLY         1 to count in a shared-memory histogram first, and add that to `load` once per block
+//   THREADS       threads per block
 #pragma once
 #include "runtime/cuda/intrinsics.cuh"
 
-// A launch passes no structs, so a kernel ends its parameters with these and makes a Finisher of them.
+// A launch cannot pass a struct, so a kernel ends its parameter list with these and builds a PostProcessor from them.
 #define POST_PARAMETERS                                                                                     \
   float *out_weights, int *out_ids, int *logical_ids, const MAP_TYPE *to_physical,                          \
       const REPLICAS_TYPE *replica_counts, LOAD_TYPE *load, const LIVE_TYPE *live_tokens, float shared_weight
@@ -22,13 +22,13 @@ __device__ inline void add_to(long long* counter, int count) {
   atomicAdd(reinterpret_cast<unsigned long long*>(counter), static_cast<unsigned long long>(count));
 }
 
-// Atomics on one address take turns, and a few hundred counters share a handful of cache lines.
-__device__ inline int* tally() {
+// The block's own histogram. Global atomics on one address serialise, and a few hundred counters share few cache lines.
+__device__ inline int* histogram() {
   __shared__ int counts[TALLY ? COUNTED_EXPERTS : 1];
   return counts;
 }
 
-struct Finisher {
+struct PostProcessor {
   float* out_weights;
   int *out_ids, *logical_ids;
   const MAP_TYPE* to_physical;
@@ -38,12 +38,12 @@ struct Finisher {
   float shared_weight;
   LIVE_TYPE live_rows = 0;
 
-  // Every thread of the block calls `begin` and `end`. This is also where the kernel waits for its inputs.
+  // Every thread of the block must call `begin` and `end`. `begin` also waits for the previous kernel.
   __device__ void begin() {
     if (TALLY) {
 #pragma unroll
       for (int first = 0; first < COUNTED_EXPERTS; first += THREADS)
-        if (first + threadIdx.x < COUNTED_EXPERTS) tally()[first + threadIdx.x] = 0;
+        if (first + threadIdx.x < COUNTED_EXPERTS) histogram()[first + threadIdx.x] = 0;
       __syncthreads();
     }
     await_previous_kernel();
@@ -55,7 +55,7 @@ struct Finisher {
     __syncthreads();
 #pragma unroll
     for (int first = 0; first < COUNTED_EXPERTS; first += THREADS) {
-      const int expert = first + threadIdx.x, count = expert < COUNTED_EXPERTS ? tally()[expert] : 0;
+      const int expert = first + threadIdx.x, count = expert < COUNTED_EXPERTS ? histogram()[expert] : 0;
       if (count) add_to(load + expert, count);
     }
   }
@@ -63,15 +63,15 @@ struct Finisher {
   __device__ int physical_id(unsigned row, int id) const {
     if (!MAPPED_EXPERTS) return id;
     if (id < 0 || id >= MAPPED_EXPERTS) return -1;
-    constexpr REPLICAS_TYPE FEWEST = 1, MOST = REPLICAS;
-    const unsigned replica = REPLICAS ? row % unsigned(min(max(replica_counts[id], FEWEST), MOST)) : 0;
+    constexpr REPLICAS_TYPE MIN_COUNT = 1, MAX_COUNT = REPLICAS;
+    const unsigned replica = REPLICAS ? row % unsigned(min(max(replica_counts[id], MIN_COUNT), MAX_COUNT)) : 0;
     return to_physical[1LL * id * MAP_STRIDE + replica];
   }
 
   // `id` is `physical_id(row, logical_id)`, which the router looks up while it computes the weight.
   __device__ void finish(int row, int column, float weight, int logical_id, int id) const {
     const bool live = !MASKED || row < live_rows;
-    if (live && id >= 0 && id < COUNTED_EXPERTS) TALLY ? add_to(tally() + id, 1) : add_to(load + id, 1);
+    if (live && id >= 0 && id < COUNTED_EXPERTS) TALLY ? add_to(histogram() + id, 1) : add_to(load + id, 1);
 #if EXPERTS_PER_RANK
     if (id >= 0) id += SHARED * (id / EXPERTS_PER_RANK);
 #endif

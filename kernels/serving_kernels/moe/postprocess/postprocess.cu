@@ -1,4 +1,4 @@
-// Post-process another router's output: a thread for each slot.
+// Post-process another router's output, with one thread per slot.
 //
 // Macros, besides those of finish.cuh:
 //   WEIGHT, ID   the inputs' types
@@ -9,14 +9,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 POST_PARAMETERS) {
   constexpr int ROWS = THREADS / TOP_K;
   const int column = threadIdx.x % TOP_K;
-  Finisher finisher{POST_ARGUMENTS};
-  finisher.begin();
+  PostProcessor post{POST_ARGUMENTS};
+  post.begin();
   if (threadIdx.x < ROWS * TOP_K)
     for (unsigned row = blockIdx.x * ROWS + threadIdx.x / TOP_K; row < tokens; row += gridDim.x * ROWS) {
       const ID given = ids[row * ids_stride + column];
       const float weight = float(weights[row * weights_stride + column]);
       const int id = given == int(given) ? int(given) : -1;  // too large an id must not wrap into a real one
-      finisher.finish(row, column, weight, id, finisher.physical_id(row, id));
+      post.finish(row, column, weight, id, post.physical_id(row, id));
     }
-  finisher.end();
+  post.end();
 }

@@ -1,11 +1,12 @@
 """The specification of `topk_postprocess`."""
 
 import torch
+from torch import Tensor
 
 from ._types import PostProcess, Routing
 
 
-def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> Routing:
+def topk_postprocess(weights: Tensor, ids: Tensor, post: PostProcess) -> Routing:
     ids = torch.where(ids == ids.int(), ids, -1)  # an id too large for int32 must not wrap into a real one
     logical_ids = ids.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
     weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
@@ -20,21 +21,18 @@ def topk_postprocess(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess
         post.load.index_add_(0, (ids * counted).flatten(), counted.flatten().to(post.load.dtype))
     if post.shared_experts:
         weights, ids = _append_shared(weights, ids, post)
-    return Routing(
-        torch.where(live, weights, 0).contiguous(), torch.where(live, ids, -1).int().contiguous(), logical_ids
-    )
+    weights, ids = torch.where(live, weights, 0), torch.where(live, ids, -1)
+    return Routing(weights.contiguous(), ids.int().contiguous(), logical_ids)
 
 
-def _to_physical(
-    ids: torch.Tensor, rows: torch.Tensor, table: torch.Tensor, counts: torch.Tensor | None
-) -> torch.Tensor:
+def _to_physical(ids: Tensor, rows: Tensor, table: Tensor, counts: Tensor | None) -> Tensor:
     known = (ids >= 0) & (ids < len(table))
     ids = ids * known
     physical = table[ids] if counts is None else table[ids, rows % counts[ids].clamp(1, table.shape[1])]
     return torch.where(known, physical.long(), -1)
 
 
-def _append_shared(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> tuple[torch.Tensor, torch.Tensor]:
+def _append_shared(weights: Tensor, ids: Tensor, post: PostProcess) -> tuple[Tensor, Tensor]:
     assert post.physical_experts is not None
     first = post.physical_experts
     if post.ep_size is not None and post.ep_rank is not None:

@@ -1,4 +1,4 @@
-"""`topk_postprocess` in Triton. The router ends in `finish_routing` too, inside its own launch."""
+"""`topk_postprocess` in Triton. The router's kernel also calls `finish_routing`, as its last step."""
 
 from typing import Any
 
@@ -8,13 +8,12 @@ import triton.language as tl
 
 from ...runtime.sizes import cdiv
 from ...runtime.triton import await_previous_kernel, launch_options
-from ._steps import Steps, steps_of
-from ._types import PostProcess, Routing, empty_routing
+from ._types import PostProcess, Routing, Steps, empty_routing, steps_of
 
 
 def kernel_arguments(post: PostProcess, out: Routing) -> tuple[tuple[Any, ...], Steps]:
-    """The `post` and `STEPS` of `finish_routing`."""
-    # A tuple argument cannot carry None through a helper, so an output stands in for what is never read.
+    """The `post` and `STEPS` arguments of `finish_routing`."""
+    # A tuple argument cannot carry None through a helper, so an output is the placeholder for absent tensors.
     optional = (post.to_physical, post.replica_counts, post.load, post.live_tokens)
     tensors = [out.ids if tensor is None else tensor for tensor in optional]
     return (*out, *tensors, post.shared_weight), steps_of(post, out.logical_ids.shape[1])
@@ -37,8 +36,8 @@ def _store_slots(out_weights, out_ids, slots, inside, weights, ids, live):
 
 
 @triton.jit
-def live_rows(tokens, post, STEPS: tl.constexpr):
-    """Apart from `finish_routing`, so that a kernel can start this load before its own work."""
+def load_live_tokens(tokens, post, STEPS: tl.constexpr):
+    """This is separate from `finish_routing` so that a kernel can start this load before its own work."""
     if STEPS.masked:
         tokens = tl.load(post[6])
     return tokens
@@ -64,7 +63,7 @@ def finish_routing(weights, ids, rows, tokens, live_tokens, post, STEPS: tl.cons
     first_slot = rows.to(tl.int64) * (STEPS.top_k + STEPS.shared)
     _store_slots(out_weights, out_ids, first_slot + columns, routed, weights, ids, live)
     if STEPS.shared > 0:
-        # A tile of their own: a wider one would change the order, and so the bits, of the router's sum.
+        # Shared experts get their own tile: one wider tile would change the order of the router's sum, and its bits.
         extra = tl.arange(0, STEPS.shared_columns)[None, :]
         inside = (rows < tokens) & (extra < STEPS.shared)
         slots = first_slot + STEPS.top_k + extra
@@ -80,7 +79,7 @@ def _postprocess(
     columns = tl.arange(0, STEPS.columns)[None, :]
     routed = (rows < tokens) & (columns < STEPS.top_k)
     await_previous_kernel(PDL)
-    live_tokens = live_rows(tokens, post, STEPS)
+    live_tokens = load_live_tokens(tokens, post, STEPS)
     tile_weights = tl.load(weights + rows.to(tl.int64) * weights_stride + columns, routed).to(tl.float32)
     tile_ids = tl.load(ids + rows.to(tl.int64) * ids_stride + columns, routed)
     if tile_ids.dtype == tl.int64:

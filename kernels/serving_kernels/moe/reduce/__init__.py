@@ -8,8 +8,6 @@ from ...runtime.overlap import Overlap, overlap
 from ...runtime.sizes import next_power_of_2
 from .. import fused_reduce
 
-__all__ = ["sum_reduce"]
-
 
 def table_case(x: torch.Tensor, out: torch.Tensor, scale: float) -> dict[str, Value]:
     tokens, top_k, hidden = x.shape
@@ -28,10 +26,10 @@ def sum_reduce(
     out: torch.Tensor | None = None,
     backend: str = "auto",
 ) -> torch.Tensor:
-    """Reduce `x` [tokens, top_k, hidden] to [tokens, hidden], in `out` if it is given.
+    """Sum each token's expert outputs, reducing `x` [tokens, top_k, hidden] to [tokens, hidden], in `out` if given.
 
-    `weights`, `ids` and `rows` are [tokens, top_k]. With `rows`, `x` is [any, hidden] and each slot is that row
-    of it. A slot whose id is negative, or whose row is not one of `x`, is never read.
+    `weights`, `ids` and `rows` are [tokens, top_k]. With `rows`, `x` is [any, hidden] and a slot's values are
+    `x[rows[t, j]]`. A slot whose id is negative, or whose row is outside `x`, is never read.
 
     The slots are weighted and added in order in fp32, multiplied by `scale`, added to `shared` [tokens, hidden]
     and rounded once, so every back end gives the same bits. `out` may be `shared` itself, but otherwise must

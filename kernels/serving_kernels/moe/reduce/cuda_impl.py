@@ -2,36 +2,29 @@
 
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from ...runtime.cuda import Defines, pack_width, shipped_kernel
 from ...runtime.sizes import cdiv
 
 _KERNEL = shipped_kernel("moe/reduce/sum_reduce.cu", "sum_reduce")
 
-# Each unrolled slot holds four registers a pack. Past this, a run-time loop serves every k.
-_MOST_SLOTS_UNROLLED = 16
+# Each unrolled slot takes four registers per pack. Above this many, one run-time loop serves every top_k.
+_MAX_SLOTS_UNROLLED = 16
 
-# A small batch waits on latency, and narrow blocks spread it over more multiprocessors.
-# A large one waits on bandwidth, and wide blocks read longer runs of each row.
+# A small batch is latency-bound, and small blocks spread it over more SMs.
+# A large batch is bandwidth-bound, and large blocks read longer contiguous runs of each row.
 _SMALL_BATCH = {"THREADS": 64, "PACKS": 1, "STREAM": True}
 _LARGE_BATCH = {"THREADS": 256, "PACKS": 1, "STREAM": False}
-_LARGEST_SMALL_BATCH = 128
+_MAX_SMALL_BATCH = 128
 
 
 def untuned(case: dict[str, Any]) -> dict[str, Any]:
-    return _SMALL_BATCH if case["tokens"] <= _LARGEST_SMALL_BATCH else _LARGE_BATCH
+    return _SMALL_BATCH if case["tokens"] <= _MAX_SMALL_BATCH else _LARGE_BATCH
 
 
 def sum_reduce(
-    x: torch.Tensor,
-    out: torch.Tensor,
-    scale: float,
-    *,
-    THREADS: int = 256,
-    PACKS: int = 1,
-    STREAM: bool = False,
-    PDL: bool = True,
+    x: Tensor, out: Tensor, scale: float, *, THREADS: int = 256, PACKS: int = 1, STREAM: bool = False, PDL: bool = True
 ) -> None:
     tokens, top_k, hidden = x.shape
     if not out.numel():
@@ -40,7 +33,7 @@ def sum_reduce(
     blocks_per_token = cdiv(hidden, THREADS * PACKS * width)
     defines: Defines = {
         "ELEMENT": x.dtype,
-        "TOP_K": top_k if top_k <= _MOST_SLOTS_UNROLLED else 0,
+        "TOP_K": top_k if top_k <= _MAX_SLOTS_UNROLLED else 0,
         "WIDTH": width,
         "THREADS": THREADS,
         "PACKS": PACKS,

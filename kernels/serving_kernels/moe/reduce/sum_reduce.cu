@@ -3,10 +3,10 @@
 // Compiled for each combination of these macros:
 //   ELEMENT   float, __half or __nv_bfloat16
 //   TOP_K     the number of slots, or 0 to read it at run time
-//   WIDTH     elements a load: 16 bytes' worth, or fewer where a row is not aligned to that
-//   THREADS   threads a block
-//   PACKS     loads a thread makes from each slot
-//   STREAM    1 to mark loads as read-once, so that they leave the caches first
+//   WIDTH     elements per pack (one vectorised load): 16 bytes' worth, or fewer if a row is not aligned to that
+//   THREADS   threads per block
+//   PACKS     packs that each thread loads from each slot
+//   STREAM    1 to mark loads as streaming, so that their data is evicted from the caches first
 #include "runtime/cuda/pack.cuh"
 
 using Elements = Pack<ELEMENT, WIDTH>;
@@ -27,12 +27,12 @@ struct Sum {
   }
 };
 
-// The 1 lets the compiler spend registers on loads in flight, rather than save them for more blocks.
+// A minimum of 1 block per SM lets the compiler spend registers on loads in flight, rather than on occupancy.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sum_reduce(const ELEMENT* x, ELEMENT* out, long long token_stride, long long slot_stride,
                long long out_stride, int top_k, int hidden, unsigned blocks_per_token, float scale) {
   constexpr int STEP = THREADS * WIDTH;
-  // One flat grid: the second axis would stop at 65535.
+  // The grid is 1-D, because a second axis is limited to 65535.
   const unsigned token = blockIdx.x / blocks_per_token;
   const int first = blockIdx.x % blocks_per_token * (PACKS * STEP) + threadIdx.x * WIDTH;
   if (first >= hidden) return;

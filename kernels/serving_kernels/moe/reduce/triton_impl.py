@@ -7,7 +7,7 @@ import triton.language as tl
 from ...runtime.sizes import cdiv
 from ...runtime.triton import await_previous_kernel, launch_options
 
-_MOST_SLOTS_UNROLLED = tl.constexpr(16)
+_MAX_SLOTS_UNROLLED = tl.constexpr(16)
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def _sum_reduce(
     x, out, token_stride, slot_stride, out_stride, scale,
     TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EVICT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    # One flat grid: the second axis would stop at 65535.
+    # The grid is 1-D, because a second axis is limited to 65535.
     BLOCKS: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
@@ -24,7 +24,7 @@ def _sum_reduce(
     await_previous_kernel(PDL)
 
     total = tl.zeros([BLOCK], tl.float32)
-    for _ in tl.range(TOP_K, loop_unroll_factor=max(1, min(TOP_K, _MOST_SLOTS_UNROLLED))):
+    for _ in tl.range(TOP_K, loop_unroll_factor=max(1, min(TOP_K, _MAX_SLOTS_UNROLLED))):
         total += tl.load(slot, inside, eviction_policy=EVICT).to(tl.float32)
         slot += slot_stride
     tl.store(out + token * out_stride + columns, total * scale, inside)

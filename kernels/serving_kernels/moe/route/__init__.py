@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
-from ..postprocess import PostProcess, Routing, prepared
-from ._outputs import Buffers, check_writable, checked_buffers, copied_into, routing_in
+from ..postprocess import PostProcess, Routing, checked_post
+from ._outputs import Buffers, check_writable, checked_buffers, copy_routing, output_routing
 from ._rule import SCORINGS, Rule, checked_rule, max_top_k
-
-__all__ = ["topk_route"]
 
 _NO_POST = PostProcess()
 
 
 def table_case(
-    logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess, out: Buffers | None = None
+    logits: Tensor, bias: Tensor | None, rule: Rule, post: PostProcess, out: Buffers | None = None
 ) -> dict[str, Value]:
     return {
         "counted": post.load is not None,
@@ -30,18 +28,16 @@ def table_case(
     }
 
 
-def _empty(
-    logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule, post: PostProcess, out: Buffers | None
-) -> Routing:
-    return routing_in(out, logits, rule.top_k, post)
+def _empty(logits: Tensor, bias: Tensor | None, rule: Rule, post: PostProcess, out: Buffers | None) -> Routing:
+    return output_routing(out, logits, rule.top_k, post)
 
 
 def _when_traced(op: Callable[..., Routing], out: Buffers | None = None, **rest: Any) -> Routing:
-    """The schema has no `out`, so the results are copied there."""
+    """The `torch.ops` schema has no `out`, so a traced call copies its results there."""
     routing = op(**rest)
     if out is None:
         return routing
-    return copied_into(checked_buffers(out, rest["logits"], rest["top_k"], rest.get("post") or _NO_POST), routing)
+    return copy_routing(checked_buffers(out, rest["logits"], rest["top_k"], rest.get("post") or _NO_POST), routing)
 
 
 @shipped_op(
@@ -53,11 +49,11 @@ def _when_traced(op: Callable[..., Routing], out: Buffers | None = None, **rest:
     when_traced=_when_traced,
 )
 def topk_route(
-    logits: torch.Tensor,
+    logits: Tensor,
     top_k: int,
     *,
     scoring: str = "softmax",
-    bias: torch.Tensor | None = None,
+    bias: Tensor | None = None,
     groups: int = 1,
     top_groups: int = 1,
     renormalize: bool = True,
@@ -67,19 +63,19 @@ def topk_route(
     out: Buffers | None = None,
     backend: str = "auto",
 ) -> Routing:
-    """The `top_k` best experts for each row of `logits` [tokens, experts], and their weights.
+    """Select the `top_k` best experts for each row of `logits` [tokens, experts], and compute their weights.
 
-    Experts are ranked by score plus `bias`, within the `top_groups` best of `groups` equal groups.
-    Columns descend by rank, and the lower id wins a tie. Weights are the scores alone, divided by their
-    sum if `renormalize`, times `scale`. `post` is applied in the same launch.
+    Experts are ranked by score plus `bias`, within the `top_groups` best of `groups` equal groups. Each row of the
+    result is sorted best first, and the lower id wins a tie. Weights are the scores without the bias, divided by
+    their sum if `renormalize`, times `scale`. `post` is applied in the same launch.
 
-    Every row gets `top_k` distinct ids whatever it holds: a NaN logit counts as -inf, and a weight that
+    Every row gets `top_k` distinct ids, whatever its logits: a NaN logit counts as -inf, and a weight that
     would be NaN is 0.
 
-    `out` is contiguous tensors to write the results to: weights, ids and, if there is a third, logical ids.
+    `out` is a tuple of contiguous tensors that receive the results: weights, ids and, optionally, logical ids.
     """
     rule = checked_rule(Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap), logits, bias)
-    post = _NO_POST if post is None else prepared(post, logits.shape[1])
+    post = _NO_POST if post is None else checked_post(post, logits.shape[1])
     if out is not None:
         check_writable(checked_buffers(out, logits, rule.top_k, post), logits, bias, post)
     return topk_route.backends.run(backend, logits, bias, rule, post, out)

@@ -1,14 +1,14 @@
-"""Routing into tensors that the caller brings."""
+"""Check and use the output tensors that a caller passes to `topk_route` as `out`."""
 
 from typing import Any
 
 import torch
 
 from ...runtime import arguments as check
-from ...runtime.overlap import byte_range, meet
+from ...runtime.overlap import byte_range, intersects
 from ..postprocess import PostProcess, Routing, empty_routing
 
-# Weights, ids and perhaps logical ids.
+# Weights, ids and optionally logical ids.
 Buffers = tuple[torch.Tensor, ...]
 
 
@@ -29,17 +29,17 @@ def checked_buffers(out: Any, logits: torch.Tensor, top_k: int, post: PostProces
 
 def check_writable(out: Buffers, logits: torch.Tensor, bias: torch.Tensor | None, post: PostProcess) -> None:
     inputs = {"logits": logits, "bias": bias} | {f"post.{name}": value for name, value in vars(post).items()}
-    taken = {name: byte_range(value) for name, value in inputs.items() if isinstance(value, torch.Tensor)}
+    ranges = {name: byte_range(value) for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     for position, tensor in enumerate(out):
         own = byte_range(tensor)
-        for name, other in taken.items():
-            if meet(own, other):
+        for name, other in ranges.items():
+            if intersects(own, other):
                 raise ValueError(f"out[{position}] overlaps {name}")
-        taken[f"out[{position}]"] = own
+        ranges[f"out[{position}]"] = own
 
 
-def routing_in(buffers: Buffers | None, logits: torch.Tensor, top_k: int, post: PostProcess) -> Routing:
-    """Allocates whatever `buffers` lacks."""
+def output_routing(buffers: Buffers | None, logits: torch.Tensor, top_k: int, post: PostProcess) -> Routing:
+    """The tensors that receive the results: those in `buffers`, and newly allocated ones for the rest."""
     if buffers is None:
         return empty_routing(logits, top_k, post)
     if len(buffers) == 2:
@@ -47,6 +47,6 @@ def routing_in(buffers: Buffers | None, logits: torch.Tensor, top_k: int, post: 
     return Routing(*buffers)
 
 
-def copied_into(buffers: Buffers, routing: Routing) -> Routing:
+def copy_routing(buffers: Buffers, routing: Routing) -> Routing:
     copies = [buffer.copy_(result) for buffer, result in zip(buffers, routing, strict=False)]
     return Routing(*copies, *routing[len(buffers) :])

@@ -1,17 +1,17 @@
-"""How a model chooses its experts."""
+"""The routing rule, which says how a model selects its experts, and its validation."""
 
 from typing import Any, NamedTuple
 
 from ...runtime import arguments as check
-from ..align import MOST_EXPERTS
-from ..postprocess import MOST_SLOTS
+from ..align import MAX_EXPERTS
+from ..postprocess import MAX_SLOTS
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
-_MOST_TOKENS = 2**31 - 1
+_MAX_TOKENS = 2**31 - 1
 
 
 class Rule(NamedTuple):
-    """The plain arguments of `topk_route`."""
+    """The non-tensor arguments of `topk_route`."""
 
     top_k: int
     scoring: str = "softmax"
@@ -25,18 +25,18 @@ class Rule(NamedTuple):
 def max_top_k(experts: int, groups: int, top_groups: int) -> tuple[int, str]:
     """The largest `top_k`, and where that bound comes from."""
     eligible = top_groups * (experts // groups)
-    if eligible <= MOST_SLOTS:
+    if eligible <= MAX_SLOTS:
         return eligible, "the number of eligible experts"
-    return MOST_SLOTS, "the most that is supported"
+    return MAX_SLOTS, "the most that is supported"
 
 
 def checked_rule(rule: Rule, logits: Any, bias: Any) -> Rule:
     check.tensor("logits", logits, check.FLOATS, (2,))
     tokens, experts = logits.shape
-    if isinstance(tokens, int) and tokens > _MOST_TOKENS:  # a traced size is checked when the call runs
-        raise ValueError(f"logits has {tokens} rows but must have at most {_MOST_TOKENS}")
-    if not 1 <= experts <= MOST_EXPERTS:
-        raise ValueError(f"logits has {experts} experts but must have 1 to {MOST_EXPERTS}")
+    if isinstance(tokens, int) and tokens > _MAX_TOKENS:  # a traced size is checked when the call runs
+        raise ValueError(f"logits has {tokens} rows but must have at most {_MAX_TOKENS}")
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"logits has {experts} experts but must have 1 to {MAX_EXPERTS}")
     if bias is not None:
         check.tensor("bias", bias, check.FLOATS, (1,))
         if bias.shape[0] != experts:

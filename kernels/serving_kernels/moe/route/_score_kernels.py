@@ -11,7 +11,7 @@ def replace_nan(values, replacement):
 
 @triton.jit
 def _tanh(x):
-    # Near 0 the quotient cancels, and a large cap would magnify that. The series is exact there in fp32.
+    # Near 0 the exp formula suffers cancellation, which a large cap would magnify. The series is exact there in fp32.
     square = x * x
     series = x * (1.0 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
     return tl.where(tl.abs(x) < 0.3, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
@@ -19,7 +19,7 @@ def _tanh(x):
 
 @triton.jit
 def _softplus(z):
-    # log(1 + u) loses a small u to rounding; scaling by u over what was kept of it gives log1p(u).
+    # Rounding 1 + u loses the low bits of a small u. Scaling the log by u / ((1 + u) - 1) corrects that: it is log1p.
     u = tl.exp(-tl.abs(z))
     kept = (1.0 + u) - 1.0
     return tl.maximum(z, 0.0) + tl.where(kept == 0.0, u, tl.log(1.0 + u) * (u / kept))
@@ -42,7 +42,7 @@ def softmax_terms(z, valid):
 
 @triton.jit
 def score(z, largest, total, SCORING: tl.constexpr):
-    """`largest` and `total` serve softmax alone."""
+    """`largest` and `total` are used only by softmax."""
     if SCORING == "softmax":
         scores = replace_nan(tl.exp(z - largest) / total, 0.0)
     elif SCORING == "sigmoid":

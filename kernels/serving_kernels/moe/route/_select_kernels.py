@@ -1,4 +1,4 @@
-"""The router's selection, in Triton. Padding, and experts that are already taken, have the key NEVER."""
+"""The router's top-k selection, in Triton. Padding, and experts that are already selected, have the key NEVER."""
 
 import triton
 import triton.language as tl
@@ -29,17 +29,17 @@ def drop_losing_groups(keys, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPA
     group = tl.arange(0, keys.shape[1])[None, :] // SPAN
     own = tl.where(group < GROUPS, own, NEVER)
 
-    # A group is kept if fewer than TOP_GROUPS beat it. These reductions do not wait for one another.
+    # A group is kept if fewer than TOP_GROUPS others beat it. These reductions are independent, so they overlap.
     beaten_by = tl.zeros(keys.shape, tl.int32)
-    for rival in tl.range(GROUPS, loop_unroll_factor=min(GROUPS, 16)):
-        theirs = tl.max(tl.where(group == rival, own, NEVER), 1, keep_dims=True)
-        beaten_by += (theirs + (rival < group).to(tl.int32) > own).to(tl.int32)
+    for other in tl.range(GROUPS, loop_unroll_factor=min(GROUPS, 16)):
+        other_key = tl.max(tl.where(group == other, own, NEVER), 1, keep_dims=True)
+        beaten_by += (other_key + (other < group).to(tl.int32) > own).to(tl.int32)
     return tl.where(beaten_by < TOP_GROUPS, keys, tl.minimum(keys, LOWEST))
 
 
 @triton.jit
 def largest(keys, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
-    """The TOP_K largest keys of each row and their columns, both [rows, SLOTS]. The lowest column wins."""
+    """The TOP_K largest keys of each row and their columns, both [rows, SLOTS]. The lowest column wins a tie."""
     columns = tl.arange(0, keys.shape[1])[None, :]
     slots = tl.arange(0, SLOTS)[None, :]
     top_keys = tl.zeros([keys.shape[0], SLOTS], tl.int32)

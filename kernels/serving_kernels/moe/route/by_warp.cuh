@@ -1,12 +1,12 @@
-// A whole warp chooses one token's experts. This takes any rule, and has the shortest chain of dependent steps.
+// A whole warp selects one token's experts. This path supports every rule, and has the shortest dependency chain.
 #pragma once
 #include "moe/route/choice.cuh"
 #include "moe/route/groups.cuh"
 #include "moe/route/select.cuh"
 #include "runtime/cuda/pack.cuh"
 
-// A lane's share of a row. Past the last expert it is -inf, which loses every tie by its id.
-template <int COUNT, class T> __device__ void load_share(const T* row, int lane, float (&values)[PER_LANE]) {
+// Loads a lane's part of a row. Positions past the last expert get -inf, and lose every tie because of their ids.
+template <int COUNT, class T> __device__ void load_lane_values(const T* row, int lane, float (&values)[PER_LANE]) {
   Pack<T, COUNT> packs[PER_LANE / COUNT];
 #pragma unroll
   for (int i = 0; i < PER_LANE; i += COUNT) packs[i / COUNT].load(row + min(lane * PER_LANE + i, EXPERTS - COUNT));
@@ -15,24 +15,20 @@ template <int COUNT, class T> __device__ void load_share(const T* row, int lane,
     values[i] = lane * PER_LANE + i < EXPERTS ? float(packs[i / COUNT].values[i % COUNT]) : from_key(LOWEST);
 }
 
-__device__ inline void load_biases(const BIAS* bias, int lane, float (&biases)[PER_LANE]) {
-  load_share<BIAS_WIDTH>(bias, lane, biases);
-}
-
 __device__ Choice choose(const LOGIT* row, const BIAS*, const float (&biases)[PER_LANE], Scorer& scorer, int lane) {
-  const int real = EXPERTS - lane * PER_LANE;
+  const int valid = EXPERTS - lane * PER_LANE;
   float logits[PER_LANE];
-  load_share<WIDTH>(row, lane, logits);
+  load_lane_values<WIDTH>(row, lane, logits);
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) logits[i] = nan_to_lowest(logits[i]);
-  // Renormalising cancels the total, so then the experts that are not picked need no exp.
-  if (SCORING == SOFTMAX && !(RANK_LOGITS && RENORMALIZE)) scorer.total_row(logits, real);
+  // Renormalising cancels the softmax sum, in which case the experts that are not selected need no exp.
+  if (SCORING == SOFTMAX && !(RANK_LOGITS && RENORMALIZE)) scorer.reduce_row(logits, valid);
 
   int keys[PER_LANE], sorted[PER_LANE];
 #pragma unroll
   for (int i = 0; i < PER_LANE; ++i) {
     if (RANK_LOGITS) keys[i] = to_key(logits[i]);
-    else keys[i] = i < real ? to_key(nan_to_lowest(scorer(logits[i]) + biases[i])) : LOWEST;
+    else keys[i] = i < valid ? to_key(nan_to_lowest(scorer(logits[i]) + biases[i])) : LOWEST;
     if (TAGGED) keys[i] = tagged(keys[i], lane * PER_LANE + i);
   }
   if constexpr (DROPS_GROUPS && !GROUP_LANES) drop_losing_groups(keys, lane);
@@ -45,9 +41,9 @@ __device__ Choice choose(const LOGIT* row, const BIAS*, const float (&biases)[PE
     for (int i = 0; i < PER_LANE; ++i) keys[i] = sorted[i] = LOWEST;
 #endif
 
-  if (SCORING == SOFTMAX && RANK_LOGITS && RENORMALIZE) scorer.peak = scorer.capped(logit_in(warp_max(sorted[0])));
-  const Pick pick = pick_largest<TOP_K, TAGGED>(sorted, lane);
-  const int id = TAGGED ? id_in(pick.key) : expert_of<TOP_K>(pick, keys, lane);
+  if (SCORING == SOFTMAX && RANK_LOGITS && RENORMALIZE) scorer.row_max = scorer.capped(logit_in(warp_max(sorted[0])));
+  const Selected selected = select_top_k<TOP_K, TAGGED>(sorted, lane);
+  const int id = TAGGED ? id_in(selected.key) : expert_of<TOP_K>(selected, keys, lane);
   // Scoring the k winners again is cheaper than carrying every score through the selection.
-  return {id, RANK_LOGITS ? logit_in(pick.key) : nan_to_lowest(float(row[id]))};
+  return {id, RANK_LOGITS ? logit_in(selected.key) : nan_to_lowest(float(row[id]))};
 }

@@ -9,48 +9,49 @@ from ...runtime.cuda import multiprocessors, pack_width, shipped_kernel
 from ...runtime.sizes import cdiv, next_power_of_2
 from ..postprocess import PostProcess, Routing
 from ..postprocess.cuda_impl import post_arguments
-from ._outputs import Buffers, routing_in
+from ._outputs import Buffers, output_routing
 from ._rule import Rule
 
 _KERNEL = shipped_kernel("moe/route/route.cu", "route")
 
 _RESIDENT_WARPS = 64
-_TEAM = 8
-# Up to this many tokens for each multiprocessor, the time is one token's, however they are spread.
-_LIGHT_LOAD = 8
+_SUBWARP_LANES = 8
+# Up to this many tokens per SM, the kernel takes as long as one token does, however the tokens are distributed.
+_LATENCY_BOUND_TOKENS = 8
 
 
 def untuned(case: dict[str, Any]) -> dict[str, Any]:
-    # Few, large blocks start sooner, and each block adds to every load counter.
+    # A large batch gets a few large blocks: they launch sooner, and every block must update every load counter.
     return {"WARPS": 16, "BLOCKS": 2} if case["tokens"] > 2048 else {}
 
 
 def _group_lanes(experts: int, groups: int, lanes: int) -> int:
+    """The number of lanes that hold one expert group, or 0 if that is not a whole power of two."""
     group_size, per_lane = experts // groups, cdiv(experts, lanes)
     count = next_power_of_2(group_size // per_lane)
     return count if count * per_lane == group_size else 0
 
 
-def suits_teams(experts: int, rule: Rule, biased: bool) -> bool:
-    """Whether team.cuh takes this router."""
+def supports_subwarp(experts: int, rule: Rule, biased: bool) -> bool:
+    """Whether the sub-warp kernels (subwarp.cuh) support this router."""
     needs_total = rule.scoring == "softmax" and (biased or rule.groups > 1 or not rule.renormalize)
-    most_experts = {1: 512, _TEAM: 256}.get(rule.groups, 0)
-    return rule.top_k <= _TEAM and experts % 32 == 0 and experts <= most_experts and not needs_total
+    max_experts = {1: 512, _SUBWARP_LANES: 256}.get(rule.groups, 0)
+    return rule.top_k <= _SUBWARP_LANES and experts % 32 == 0 and experts <= max_experts and not needs_total
 
 
-def most_warps(experts: int, groups: int, lanes: int) -> int:
-    """In a block. Groups that are not whole lanes of a warp take shared memory, and a team's long share registers."""
-    if lanes == _TEAM:
+def max_warps(experts: int, groups: int, lanes: int) -> int:
+    """The warp limit per block: registers set it for sub-warps, and shared memory for groups that straddle lanes."""
+    if lanes == _SUBWARP_LANES:
         return 16 if groups == 1 and experts <= 128 else 8
     return 32 if groups == 1 or _group_lanes(experts, groups, lanes) else 4
 
 
-def _grid(tokens: int, per_block: int, most_each: int, processors: int) -> int:
-    """A large batch gives every multiprocessor as many blocks, since the fullest one sets the time."""
+def _grid(tokens: int, per_block: int, max_per_sm: int, sms: int) -> int:
+    """The grid size. A large batch gives every SM the same number of blocks, since the busiest SM sets the time."""
     blocks = cdiv(tokens, per_block)
-    if tokens > _LIGHT_LOAD * processors:
-        blocks += -blocks % processors
-    return min(blocks, most_each * processors)
+    if tokens > _LATENCY_BOUND_TOKENS * sms:
+        blocks += -blocks % sms
+    return min(blocks, max_per_sm * sms)
 
 
 def topk_route(
@@ -66,16 +67,16 @@ def topk_route(
     PDL: bool = True,
     LANES: int = 32,
 ) -> Routing:
-    """`BLOCKS` is the most blocks for each multiprocessor. `LANES=8` gives a token 8 lanes, if its rule allows."""
+    """`BLOCKS` caps the blocks per SM. `LANES=8` gives each token a sub-warp of 8 lanes, if the rule supports that."""
     tokens, experts = logits.shape
-    out = routing_in(buffers, logits, rule.top_k, post)
+    out = output_routing(buffers, logits, rule.top_k, post)
     if not tokens:
         return out
-    lanes = _TEAM if LANES < 32 and suits_teams(experts, rule, bias is not None) else 32
-    per_lane, warps = cdiv(experts, lanes), min(WARPS, most_warps(experts, rule.groups, lanes))
-    # A grid that was tuned for teams is too small for a warp a token.
-    most_each = (_RESIDENT_WARPS if lanes == 32 and LANES < 32 else WARPS * BLOCKS) // warps
-    blocks = _grid(tokens, 32 * warps // lanes, most_each, multiprocessors(logits.device))
+    lanes = _SUBWARP_LANES if LANES < 32 and supports_subwarp(experts, rule, bias is not None) else 32
+    per_lane, warps = cdiv(experts, lanes), min(WARPS, max_warps(experts, rule.groups, lanes))
+    # If the config asks for sub-warps but the rule needs a warp per token, the tuned grid would be too small.
+    max_per_sm = (_RESIDENT_WARPS if lanes == 32 and LANES < 32 else WARPS * BLOCKS) // warps
+    blocks = _grid(tokens, 32 * warps // lanes, max_per_sm, multiprocessors(logits.device))
     arguments, defines = post_arguments(post, out, 32 * warps, TALLY)
     defines |= {
         "LANES": lanes,

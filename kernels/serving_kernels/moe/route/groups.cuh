@@ -1,7 +1,7 @@
 // Drop all but the best groups of experts, by giving their members the key of -inf.
 //
-// Macros: EXPERTS, GROUPS, TOP_GROUPS, BIASED and THREADS, and GROUP_LANES: the lanes that hold a group, if that is a
-// whole power of two, and otherwise 0.
+// Macros: EXPERTS, GROUPS, TOP_GROUPS, BIASED, THREADS and GROUP_LANES. GROUP_LANES is the number of lanes that hold
+// one group if that is a whole power of two, and otherwise 0.
 #pragma once
 #include "runtime/cuda/keys.cuh"
 
@@ -22,7 +22,7 @@ struct TopTwo {
 
 __device__ inline bool beats(int rival, int rival_key, int group, int key) { return rival_key + (rival < group) > key; }
 
-// For groups of SPAN whole lanes. A group's lanes share out its rivals, and count those that beat it.
+// For groups that fill exactly SPAN lanes. A group's lanes split up the work of counting the groups that beat it.
 template <int SPAN, int N> __device__ bool is_in_losing_group(const int (&sorted)[N], int lane) {
   TopTwo top{sorted[0], N > 1 ? sorted[1 % N] : NEVER};
 #pragma unroll
@@ -40,7 +40,7 @@ template <int SPAN, int N> __device__ bool is_in_losing_group(const int (&sorted
   return beaten_by >= TOP_GROUPS;
 }
 
-// For groups of any other size, through shared memory.
+// For groups of any other size. This version goes through shared memory.
 template <int N> __device__ void drop_losing_groups(int (&keys)[N], int lane) {
   __shared__ int all_members[WARPS][32 * N], all_group_keys[WARPS][GROUPS];
   int *members = all_members[threadIdx.x / 32], *group_keys = all_group_keys[threadIdx.x / 32];

@@ -1,8 +1,8 @@
-// Sorting within a lane's registers. The comparisons are fixed at compile time, so no array is indexed at run time.
+// Sorting networks for one lane's registers. The comparisons are fixed at compile time, so no index is dynamic.
 #pragma once
 #include "runtime/cuda/intrinsics.cuh"
 
-template <class T> __device__ void put_in_order(T& first, T& second) {
+template <class T> __device__ void compare_swap(T& first, T& second) {
   const T larger = max(first, second);
   second = min(first, second);
   first = larger;
@@ -25,17 +25,17 @@ template <int N> struct Network {
 template <class T, int N> __device__ void sort_descending(T (&keys)[N]) {
   constexpr Network<N> network;
 #pragma unroll
-  for (int step = 0; step < network.count; ++step) put_in_order(keys[network.first[step]], keys[network.second[step]]);
+  for (int step = 0; step < network.count; ++step) compare_swap(keys[network.first[step]], keys[network.second[step]]);
 }
 
-// Of two descending lists, `best` keeps the N largest, descending. N is a power of two.
+// Merges two descending lists, and leaves the N largest values in `best`, descending. N is a power of two.
 template <class T, int N> __device__ void keep_largest(T (&best)[N], const T (&other)[N]) {
-  // These fall and then rise, which a bitonic merge sorts.
+  // The elementwise maxima form a bitonic sequence (falling, then rising), which the second loop sorts.
 #pragma unroll
   for (int i = 0; i < N; ++i) best[i] = max(best[i], other[N - 1 - i]);
 #pragma unroll
   for (int distance = N / 2; distance; distance /= 2)
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (!(i & distance)) put_in_order(best[i], best[i + distance]);
+      if (!(i & distance)) compare_swap(best[i], best[i + distance]);
 }

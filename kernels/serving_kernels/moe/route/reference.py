@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from ..postprocess import PostProcess, Routing
 from ..postprocess.reference import topk_postprocess
-from ._outputs import Buffers, copied_into
+from ._outputs import Buffers, copy_routing
 from ._rule import Rule
 
 
@@ -17,7 +17,7 @@ def topk_route(
     keys = ranking_keys(logits, bias, rule)
     ids = select(keys, group_keys(keys, rule.groups, biased=bias is not None), rule)
     routing = topk_postprocess(weights_of(logits, ids, rule), ids, post)
-    return routing if buffers is None else copied_into(buffers, routing)
+    return routing if buffers is None else copy_routing(buffers, routing)
 
 
 def _replace_nan(values: torch.Tensor, replacement: float) -> torch.Tensor:
@@ -39,11 +39,11 @@ def _scores(logits: torch.Tensor, rule: Rule) -> torch.Tensor:
 
 def ranking_keys(logits: torch.Tensor, bias: torch.Tensor | None, rule: Rule) -> torch.Tensor:
     if bias is None and rule.groups == 1:
-        # Scores rise with the logits, but rounding and underflow would make distinct ones tie.
+        # Scores are monotonic in the logits, but rounding and underflow would make distinct scores tie.
         return _widened(logits)
     scores = _scores(logits, rule)
     if logits.is_cpu:
-        # A CPU rounds a tensor's last few elements differently, so equal logits share the score of one of them.
+        # A CPU rounds a tensor's last few elements differently, so all equal logits take the score of one of them.
         z = _widened(logits).contiguous()
         ordered, order = z.sort(1)
         scores = scores.gather(1, order.gather(1, torch.searchsorted(ordered, z)))
@@ -57,7 +57,7 @@ def group_keys(keys: torch.Tensor, groups: int, biased: bool) -> torch.Tensor:
 
 
 def _largest(keys: torch.Tensor, count: int) -> torch.Tensor:
-    # Stable, because torch.topk promises no winner among equals. Adding 0 makes -0.0 equal 0.0 in any sort.
+    # A stable sort, because torch.topk does not define how ties break. Adding 0 makes -0.0 equal 0.0 in any sort.
     return (keys + 0).sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 

@@ -6,7 +6,7 @@
 
 enum Scoring { SOFTMAX, SIGMOID, SQRTSOFTPLUS };
 
-// Over each run of COUNT lanes.
+// Sums `value` over each group of COUNT adjacent lanes.
 template <int COUNT> __device__ float lanes_sum(float value) {
 #pragma unroll
   for (int distance = 1; distance < COUNT; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
@@ -24,28 +24,28 @@ __device__ inline float softplus(float z) {
 
 struct Scorer {
   float softcap;
-  float peak = 0.0f, share = 1.0f;  // for softmax: the row's largest capped logit, and 1 over its total
+  float row_max = 0.0f, inverse_sum = 1.0f;  // for softmax: the largest capped logit, and 1 / sum of exps
 
-  // The product is rounded on its own: fused into the next subtraction, the peak less itself would not be 0.
+  // The multiply is rounded separately: if it were fused into the next subtraction, row_max - row_max would not be 0.
   __device__ float capped(float logit) const { return CAPPED ? __fmul_rn(softcap, tanhf(logit / softcap)) : logit; }
 
-  // The whole warp calls this, each lane with its logits, of which the first `real` are experts'.
-  template <int N> __device__ void total_row(const float (&logits)[N], int real) {
+  // Sets `row_max` and `inverse_sum`. The whole warp calls this; the first `valid` of a lane's logits are not padding.
+  template <int N> __device__ void reduce_row(const float (&logits)[N], int valid) {
     float z[N], largest = from_key(LOWEST), total = 0.0f;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      z[i] = i < real ? capped(logits[i]) : from_key(LOWEST);
+      z[i] = i < valid ? capped(logits[i]) : from_key(LOWEST);
       largest = fmaxf(largest, z[i]);
     }
-    peak = from_key(warp_max(to_key(largest)));
+    row_max = from_key(warp_max(to_key(largest)));
 #pragma unroll
-    for (int i = 0; i < N; ++i) total += __expf(z[i] - peak);
-    share = quick_reciprocal(lanes_sum<32>(total));
+    for (int i = 0; i < N; ++i) total += __expf(z[i] - row_max);
+    inverse_sum = quick_reciprocal(lanes_sum<32>(total));
   }
 
   __device__ float operator()(float logit) const {
     const float z = capped(logit);
-    if (SCORING == SOFTMAX) return nan_to_zero(__expf(z - peak) * share);
+    if (SCORING == SOFTMAX) return nan_to_zero(__expf(z - row_max) * inverse_sum);
     if (SCORING == SIGMOID) return quick_reciprocal(1.0f + quick_exp2(z * -1.44269504f));
     return quick_sqrt(softplus(z));
   }

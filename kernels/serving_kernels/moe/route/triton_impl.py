@@ -9,8 +9,8 @@ import triton.language as tl
 from ...runtime.sizes import cdiv, next_power_of_2
 from ...runtime.triton import NEVER, await_previous_kernel, from_key, launch_options, to_key
 from ..postprocess import PostProcess, Routing
-from ..postprocess.triton_impl import finish_routing, kernel_arguments, live_rows
-from ._outputs import Buffers, routing_in
+from ..postprocess.triton_impl import finish_routing, kernel_arguments, load_live_tokens
+from ._outputs import Buffers, output_routing
 from ._rule import Rule
 from ._score_kernels import capped, replace_nan, score, softmax_terms
 from ._select_kernels import drop_losing_groups, largest
@@ -18,7 +18,7 @@ from ._select_kernels import drop_losing_groups, largest
 
 @triton.jit
 def _expert_at(columns, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr):
-    """Tiles come in powers of two, so each group is padded to SPAN columns."""
+    """Map columns to expert ids. Tile sizes are powers of two, so each group is padded to SPAN columns."""
     if GROUP_SIZE != SPAN:
         columns = columns // SPAN * GROUP_SIZE + columns % SPAN
     return columns
@@ -48,15 +48,15 @@ def _route(
         valid = (columns < RULE.groups * SPAN) & (columns % SPAN < GROUP_SIZE)
     routed = tl.arange(0, STEPS.columns)[None, :] < RULE.top_k
     await_previous_kernel(PDL)
-    live_tokens = live_rows(tokens, post, STEPS)
+    live_tokens = load_live_tokens(tokens, post, STEPS)
 
     values = _load_logits(row_starts + experts, valid)
     z = capped(values, RULE.softcap)
-    peak, total = 0.0, 1.0
+    row_max, total = 0.0, 1.0
     if SCORING == "softmax" and not (RANK_LOGITS and RULE.renormalize):
-        peak, total = softmax_terms(z, valid)
+        row_max, total = softmax_terms(z, valid)
     if not RANK_LOGITS:
-        values = score(z, peak, total, SCORING)
+        values = score(z, row_max, total, SCORING)
     if bias is not None:
         values = replace_nan(values + tl.load(bias + experts, valid).to(tl.float32), -float("inf"))
 
@@ -71,18 +71,18 @@ def _route(
     if RANK_LOGITS:
         winners = capped(from_key(top_keys), RULE.softcap)
         if SCORING == "softmax" and RULE.renormalize:
-            # The row's peak is the first winner and its total cancels: the other experts need no exp.
-            peak = capped(from_key(tl.max(keys, 1, keep_dims=True)), RULE.softcap)
+            # The row maximum is the first winner and the softmax sum cancels, so the other experts need no exp.
+            row_max = capped(from_key(tl.max(keys, 1, keep_dims=True)), RULE.softcap)
     else:
         winners = capped(_load_logits(row_starts + ids, routed), RULE.softcap)
-    weights = tl.where(routed, score(winners, peak, total, SCORING), 0.0)
+    weights = tl.where(routed, score(winners, row_max, total, SCORING), 0.0)
     if RULE.renormalize:
         weights = weights / (tl.sum(weights, 1, keep_dims=True) + 1e-20)
     finish_routing(replace_nan(weights * scale, 0.0), ids, rows, tokens, live_tokens, post, STEPS)
 
 
 def untuned(case: dict[str, Any]) -> dict[str, Any]:
-    # A GPU starts about one block a nanosecond, which limits a large batch at one token a block.
+    # A GPU starts about one block per nanosecond, which would limit a large batch at one token per block.
     return {"ROWS": 2 if case["tokens"] > 2048 else 1}
 
 
@@ -98,13 +98,13 @@ def topk_route(
     PDL: bool = True,
 ) -> Routing:
     tokens, experts = logits.shape
-    out = routing_in(buffers, logits, rule.top_k, post)
+    out = output_routing(buffers, logits, rule.top_k, post)
     group_size = experts // rule.groups
     span = next_power_of_2(group_size)
-    # With a cap's product fused into the next subtraction, the peak less itself would not be 0.
+    # If the soft cap's multiply were fused into the following subtraction, row_max - row_max would not be 0.
     options = launch_options(PDL, logits.device) | {"enable_fp_fusion": not rule.softcap}
     if tokens:
-        # The scale is passed at run time, so that it is not one more reason to compile.
+        # The scale is passed at run time, so that a new value does not trigger a compile.
         _route[(cdiv(tokens, ROWS),)](
             logits, bias, logits.stride(0), tokens, rule.scale, *kernel_arguments(post, out),
             rule._replace(scale=1.0), group_size, span, span * next_power_of_2(rule.groups), ROWS,

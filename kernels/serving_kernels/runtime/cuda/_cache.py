@@ -1,4 +1,4 @@
-"""The disk cache of compiled CUDA: one self-checking file for each program and compiler."""
+"""The disk cache of compiled CUDA kernels: one checksummed file for each program and compiler version."""
 
 import dataclasses
 import hashlib
@@ -10,17 +10,20 @@ from ..files import user_dir, write_atomically
 from . import _nvrtc
 from ._nvrtc import Binary, Program
 
-# Part of the key: raise it when the file layout, the signature probe or the fixed options change.
+# This is part of the cache key. Increase it when the file layout, the signature probe or the fixed options change.
 _FORMAT = 1
 
 
 def cache_dir() -> Path:
-    """`$SERVING_KERNELS_CACHE`, or `serving_kernels` in the user's cache folder. Safe to delete."""
+    """Return the folder in which compiled CUDA kernels are cached. It is safe to delete.
+
+    It is `$SERVING_KERNELS_CACHE` if that is set, and otherwise `serving_kernels` in the user's cache folder.
+    """
     return user_dir("SERVING_KERNELS_CACHE", "XDG_CACHE_HOME", "~/.cache")
 
 
 def load_or_build(program: Program) -> Binary:
-    """Processes that miss together each compile, and each write a whole file, so no lock is needed."""
+    """Needs no lock: if several processes miss at once, each compiles the program and writes the file atomically."""
     identity = json.dumps([_FORMAT, _nvrtc.compiler_version(), dataclasses.astuple(program)])
     path = cache_dir() / f"{_digest(identity.encode()).decode()}.bin"
     if (binary := _read(path, program)) is None:

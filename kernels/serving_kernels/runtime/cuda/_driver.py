@@ -1,8 +1,8 @@
 """Load machine code onto a GPU and launch it on torch's current stream."""
 
 import ctypes
-import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import driver
@@ -10,6 +10,8 @@ from cuda.bindings import driver
 from ..target import Start
 from ..torch_private import current_stream_handle
 from ._nvrtc import Binary
+
+Ints = Sequence[int]
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -21,18 +23,6 @@ def _call(function: Any, *args: Any) -> Any:
     return results[0] if results else None
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _dependent_launch() -> Any:
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
-
-
 class Function:
     """A kernel loaded on one GPU. It is never unloaded, since a captured graph may refer to it."""
 
@@ -42,7 +32,11 @@ class Function:
         self._context_id = int(self._context)
         module = self._in_context(driver.cuModuleLoadData, binary.cubin)
         self._function = self._in_context(driver.cuModuleGetFunction, module, binary.symbol.encode())
-        self._dependent = [_dependent_launch()]
+        self._library = ctypes.CDLL("libcuda.so.1")
+        dependent = driver.CUlaunchAttribute()
+        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+        self._dependent = [dependent]
 
     def _in_context(self, function: Any, *args: Any) -> Any:
         # The calling thread may have another GPU current, or none yet.
@@ -54,9 +48,7 @@ class Function:
         finally:
             driver.cuCtxPopCurrent()
 
-    def launch(
-        self, grid: tuple[int, ...], block: tuple[int, ...], args: tuple, shared_bytes: int, dependent: bool
-    ) -> None:
+    def launch(self, grid: Ints, block: Ints, args: tuple, shared_bytes: int, dependent: bool) -> None:
         if shared_bytes > _DEFAULT_SHARED_LIMIT:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._in_context(driver.cuFuncSetAttribute, self._function, limit, shared_bytes)
@@ -65,41 +57,34 @@ class Function:
         self._in_context(driver.cuLaunchKernelEx, config, self._function, args if args[0] else 0, 0)
 
     def prepare(
-        self,
-        grid: tuple[int, ...],
-        block: tuple[int, ...],
-        args: tuple,
-        shared_bytes: int,
-        dependent: bool,
-        positions: list[int],
-        places: list[int],
+        self, grid: Ints, block: Ints, args: tuple, shared_bytes: int, dependent: bool, positions: Ints, indices: Ints
     ) -> Start:
-        """The same launch again, but the pointers at `positions` take the addresses at `places`."""
+        """Return a function that repeats the launch, with argument `positions[i]` set to `addresses[indices[i]]`."""
         config, lock = self._config(grid, block, shared_bytes, dependent), threading.Lock()
-        cells = [ctype(value) for value, ctype in zip(*args, strict=True)]
-        table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
-        changing = list(zip(positions, places, strict=True))
+        params = [ctype(value) for value, ctype in zip(*args, strict=True)]
+        param_ptrs = (ctypes.c_void_p * len(params))(*map(ctypes.addressof, params))
+        pointer_args = list(zip(positions, indices, strict=True))
 
-        # Through ctypes: cuda.bindings takes microseconds to wrap and unwrap what is ready-made here.
-        library, current, context, device = _library(), ctypes.c_void_p(), self._context_id, self._device
-        arguments = ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(self._function)), table, None
-        current_at, last_stream = ctypes.byref(current), None
+        # The driver is called through ctypes, since cuda.bindings would take microseconds to convert the arguments.
+        library, current, context, device = self._library, ctypes.c_void_p(), self._context_id, self._device
+        arguments = ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(self._function)), param_ptrs, None
+        current_ref, last_stream = ctypes.byref(current), None
 
         def start(addresses: list[int]) -> None:
             nonlocal last_stream
-            with lock:  # until the driver has copied the arguments
-                for position, place in changing:
-                    cells[position].value = addresses[place]
+            with lock:  # held until the driver has copied the arguments
+                for position, index in pointer_args:
+                    params[position].value = addresses[index]
                 if (stream := current_stream_handle(device)) != last_stream:
                     config.hStream = last_stream = stream
-                if library.cuCtxGetCurrent(current_at) or current.value != context:
-                    self._in_context(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(table), 0)
+                if library.cuCtxGetCurrent(current_ref) or current.value != context:
+                    self._in_context(driver.cuLaunchKernelEx, config, self._function, ctypes.addressof(param_ptrs), 0)
                 elif status := library.cuLaunchKernelEx(*arguments):
                     raise RuntimeError(f"cuLaunchKernelEx failed: {driver.CUresult(status).name}")
 
         return start
 
-    def _config(self, grid: tuple[int, ...], block: tuple[int, ...], shared_bytes: int, dependent: bool) -> Any:
+    def _config(self, grid: Ints, block: Ints, shared_bytes: int, dependent: bool) -> Any:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = block

@@ -18,30 +18,17 @@ from ._nvrtc import Binary, Program
 Define = int | float | str | torch.dtype
 Shape = int | Sequence[int]
 
-_C_TYPES = {
-    torch.float64: "double",
-    torch.float32: "float",
-    torch.float16: "__half",
-    torch.bfloat16: "__nv_bfloat16",
-    torch.int64: "long long",
-    torch.int32: "int",
-    torch.int16: "short",
-    torch.int8: "signed char",
-    torch.uint8: "unsigned char",
-    torch.bool: "bool",
-}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _BLOCK_LIMITS = (1024, 1024, 64)
-
 
 _converter = functools.cache(_parameters.Converter)
 
 
 class CudaKernel:
-    """The `__global__` function `name` in `source`. Each set of `defines` is compiled once, and cached.
+    """A CUDA C++ kernel, the `__global__` function `name` in `source`, which compiles at first use.
 
-    `headers` maps the names in `#include "..."` lines to their text; CUDA's own headers are always there.
-    `options` go to NVRTC.
+    Each set of `defines` is compiled once and cached. `headers` maps the names in `#include "..."` lines to their
+    text; CUDA's own headers are always available. `options` go to NVRTC, and `filename` appears in its messages.
     """
 
     def __init__(
@@ -61,12 +48,13 @@ class CudaKernel:
         self._headers = tuple(sorted((headers or {}).items()))
         self._options = tuple(options)
         self._filename = filename or "kernel.cu"
-        _refuse_outside_files([source, *(text for _, text in self._headers)], self._options)
+        _reject_external_includes([source, *(text for _, text in self._headers)], self._options)
         self._binaries: dict[tuple, Binary] = {}
         self._functions: dict[tuple, Any] = {}
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], name: str, **options: Any) -> "CudaKernel":
+        """Create a kernel from the source file at `path`. `options` are the constructor's keyword arguments."""
         return cls(Path(path).read_text(encoding="utf-8-sig"), name, filename=Path(path).name, **options)
 
     def __repr__(self) -> str:
@@ -76,7 +64,7 @@ class CudaKernel:
         return {**vars(self), "_binaries": {}, "_functions": {}}
 
     def compile(self, arch: str = "sm_90", *, defines: Mapping[str, Define] | None = None) -> Compiled:
-        """Machine code for `arch`, from the cache if it is there. Needs no GPU."""
+        """Compile the kernel for `arch`, or load it from the cache, and return its machine code. No GPU is needed."""
         target = parse_arch(arch)
         return compiled_cuda(self.name, target, self._binary(target, _macros(defines)))
 
@@ -89,13 +77,13 @@ class CudaKernel:
         shared_bytes: int = 0,
         dependent: bool = False,
     ) -> None:
-        """Run on the tensors' GPU and torch's current stream. An empty grid does nothing.
+        """Launch the kernel on its tensors' GPU and on torch's current stream. An empty grid launches nothing.
 
         `args` are checked against the kernel's parameter types. `defines` become macros; a torch dtype
-        becomes its C type. With `dependent` the kernel may start before the one ahead of it ends
-        (sm_90 and later), and must run `griddepcontrol.wait` before it touches memory.
+        becomes its C type. `dependent` turns on programmatic dependent launch (sm_90 and later): the kernel may
+        start before the previous one ends, and must run `griddepcontrol.wait` before it touches memory.
         """
-        grid, block = _three("grid", grid, _GRID_LIMITS), _three("block", block, _BLOCK_LIMITS)
+        grid, block = _dim3("grid", grid, _GRID_LIMITS), _dim3("block", block, _BLOCK_LIMITS)
         if not 1 <= math.prod(block) <= 1024:
             raise ValueError(f"block has {math.prod(block)} threads but must have 1 to 1024")
         if shared_bytes < 0:
@@ -136,12 +124,12 @@ class CudaKernel:
 
 def _macros(defines: Mapping[str, Define] | None) -> tuple[str, ...]:
     defines = defines or {}
-    # As keys, 0.0 and -0.0 are equal.
-    return (_spelled.__wrapped__ if float in map(type, defines.values()) else _spelled)(**defines)
+    # Floats bypass the lru_cache, which would treat 0.0 and -0.0 as the same key.
+    return (_format_macros.__wrapped__ if float in map(type, defines.values()) else _format_macros)(**defines)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _spelled(**defines: Define) -> tuple[str, ...]:
+def _format_macros(**defines: Define) -> tuple[str, ...]:
     return tuple(sorted(f"{name} {_macro_value(name, value)}" for name, value in defines.items()))
 
 
@@ -150,30 +138,28 @@ def _macro_value(name: str, value: Define) -> int | float | str:
         return int(value)
     if isinstance(value, (float, str)):
         return value
-    if isinstance(value, torch.dtype) and value in _C_TYPES:
-        return _C_TYPES[value]
+    if isinstance(value, torch.dtype) and value in _parameters.C_TYPES:
+        return _parameters.C_TYPES[value]
     raise TypeError(f"defines[{name!r}] is {value!r} but must be a number, text or a dtype with a C type")
 
 
-def _three(name: str, shape: Shape, limits: tuple[int, ...]) -> tuple[int, ...]:
+def _dim3(name: str, shape: Shape, limits: tuple[int, ...]) -> tuple[int, ...]:
     if type(shape) is int and 0 <= shape <= limits[0]:
         return shape, 1, 1
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"{name} has {len(sizes)} axes but must have 1 to 3")
-    checked = []
     for axis, size in enumerate(sizes):
         if not isinstance(size, int):
             raise TypeError(f"{name} is {shape!r} but must hold integers")
         if not 0 <= size <= limits[axis]:
             raise ValueError(f"{name} is {size} along axis {axis} but must be 0 to {limits[axis]}")
-        checked.append(size)
-    return (*checked, 1, 1)[:3]
+    return (*sizes, 1, 1)[:3]
 
 
-def _refuse_outside_files(texts: list[str], options: tuple[str, ...]) -> None:
-    """A file that the cache key does not cover would leave stale code behind when it is edited."""
+def _reject_external_includes(texts: list[str], options: tuple[str, ...]) -> None:
+    """The cache key does not cover files included from disk, so editing one would leave stale code in the cache."""
     found = [option for option in options if re.match(r"-I|--?include|--?pre-include", option)]
     found += [line for text in texts for line in re.findall(r'(?m)^\s*(#\s*include(?:\s*["<]/|\s+\w).*)', text)]
     if found:
-        raise ValueError(f"{found[0]} reads files that the cache cannot watch; pass their text in headers")
+        raise ValueError(f"{found[0]} reads files that are not part of the cache key; pass their text in headers")

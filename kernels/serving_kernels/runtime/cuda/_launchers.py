@@ -1,4 +1,4 @@
-"""Pieces that the launchers of all our CUDA kernels share."""
+"""Helpers shared by the launchers of all our CUDA kernels."""
 
 import functools
 import math
@@ -15,17 +15,17 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 def shipped_kernel(path: str, name: str) -> CudaKernel:
-    """`path`, and the names in `#include "..."` lines, are relative to the package."""
-    texts, wanted = {}, [path]
-    while wanted:
-        if (file := wanted.pop()) not in texts:
+    """Load a kernel and its headers. `path`, and the names in `#include "..."` lines, are relative to the package."""
+    texts, pending = {}, [path]
+    while pending:
+        if (file := pending.pop()) not in texts:
             texts[file] = (_PACKAGE / file).read_text(encoding="utf-8")
-            wanted += re.findall(r'(?m)^#include "(.+)"', texts[file])
+            pending += re.findall(r'(?m)^#include "(.+)"', texts[file])
     return CudaKernel(texts.pop(path), name, headers=texts, filename=Path(path).name)
 
 
 def pack_width(*tensors: torch.Tensor) -> int:
-    """The most elements, up to 16 bytes, that every row's start and length are a multiple of."""
+    """The elements per vectorised load (up to 16 bytes): the largest count that divides each row's start and length."""
     width = 16 // tensors[0].itemsize
     for tensor in tensors:
         width = math.gcd(width, tensor.data_ptr() // tensor.itemsize, tensor.shape[-1], *tensor.stride()[:-1])
@@ -33,15 +33,11 @@ def pack_width(*tensors: torch.Tensor) -> int:
 
 
 def element_type(tensor: torch.Tensor | None) -> torch.dtype:
-    """An absent tensor is a null pointer, which needs some type too."""
+    """The tensor's dtype. An absent tensor is passed as a null pointer, which still needs a type."""
     return torch.int32 if tensor is None else tensor.dtype
 
 
-def multiprocessors(device: torch.device) -> int:
-    """For sizing a grid. Tensors that are only compiled for have no GPU, and get an H100's grid."""
-    return _multiprocessors(device.index) if device.type == "cuda" else 132
-
-
 @functools.cache
-def _multiprocessors(index: int) -> int:
-    return torch.cuda.get_device_properties(index).multi_processor_count
+def multiprocessors(device: torch.device) -> int:
+    """The GPU's number of SMs, for sizing a grid. A compile-only launch may have no GPU, and then gets an H100's."""
+    return torch.cuda.get_device_properties(device.index).multi_processor_count if device.type == "cuda" else 132

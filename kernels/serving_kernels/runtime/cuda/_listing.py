@@ -1,6 +1,5 @@
-"""A compiled CUDA kernel that can give its PTX and its source lines."""
+"""Build the `Compiled` of a CUDA kernel, which can produce its PTX and source lines on demand."""
 
-import functools
 import re
 
 from ..target import Compiled, Listing
@@ -10,17 +9,15 @@ _LINE_DIRECTIVE = re.compile(r'\s*#\s*(?:line\s+)?(\d+)(?:\s+"([^"]*)")?')
 
 
 def compiled_cuda(name: str, target: int, binary: Binary, shared_bytes: int = 0) -> Compiled:
-    listing = functools.partial(_listing, binary)
+    def listing() -> Listing:
+        ptx, cubin = ptx_and_cubin(binary.program)
+        return Listing(binary.symbol, cubin, ptx, _sources(binary.program))
+
     return Compiled(name, f"sm_{target}", binary.cubin, _listing=listing, _launch_shared_bytes=shared_bytes)
 
 
-def _listing(binary: Binary) -> Listing:
-    ptx, cubin = ptx_and_cubin(binary.program)
-    return Listing(binary.symbol, cubin, ptx, _sources(binary.program))
-
-
 def _sources(program: Program) -> dict[str, dict[int, str]]:
-    """Each line under the name and number that the compiler gives it, which `#line` can change."""
+    """The source lines, keyed by the file name and line number that the compiler reports, which `#line` can change."""
     sources: dict[str, dict[int, str]] = {}
     for name, text in [(program.filename, program.source), *program.headers]:
         number = 1

@@ -1,4 +1,4 @@
-"""CUDA C++ to machine code, through NVRTC. Needs neither a GPU nor a driver."""
+"""Compile CUDA C++ to machine code with NVRTC, which needs neither a GPU nor a driver."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from ._parameters import PROBE, parameter_codes, probe_expression
 
 
 class CompileError(RuntimeError):
-    """CUDA source did not compile. The message quotes the offending lines."""
+    """Raised when CUDA source does not compile. The message quotes the offending lines."""
 
 
 @dataclass(frozen=True)
@@ -48,31 +48,25 @@ def _include_dir() -> Path:
 
 @functools.cache
 def compiler_version() -> str:
-    from cuda.bindings import nvrtc
-
-    major, minor = _call(nvrtc.nvrtcVersion)
+    major, minor = _call("nvrtcVersion")
     headers = re.search(rb"#define CUDA_VERSION (\d+)", (_include_dir() / "cuda.h").read_bytes())
     return f"NVRTC {major}.{minor}, headers {headers[1].decode() if headers else 'unknown'}"
 
 
 def build(program: Program) -> Binary:
-    from cuda.bindings import nvrtc
-
     with _compiled(program) as handle:
-        symbol, probe = (_call(nvrtc.nvrtcGetLoweredName, handle, e)[0].decode() for e in _expressions(program))
-        cubin = _read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        symbol, probe = (_call("nvrtcGetLoweredName", handle, e)[0].decode() for e in _expressions(program))
+        cubin = _read(handle, "nvrtcGetCUBIN")
     if not cubin:
         raise CompileError(f"the options {list(program.options)} make NVRTC produce no machine code")
     return Binary(cubin, symbol, parameter_codes(probe), program)
 
 
 def ptx_and_cubin(program: Program) -> tuple[str, bytes]:
-    """From one compilation, since the cubin's line table points into the PTX."""
-    from cuda.bindings import nvrtc
-
+    """Both must come from the same compilation, since the cubin's line table points into the PTX."""
     with _compiled(program) as handle:
-        ptx = _read(handle, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode(errors="replace")
-        return ptx, _read(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        ptx = _read(handle, "nvrtcGetPTX").rstrip(b"\0").decode(errors="replace")
+        return ptx, _read(handle, "nvrtcGetCUBIN")
 
 
 def _expressions(program: Program) -> list[bytes]:
@@ -85,45 +79,47 @@ def _compiled(program: Program) -> Iterator[Any]:
 
     names = [name.encode() for name, _ in program.headers]
     texts = [text.encode() for _, text in program.headers]
-    # Not -D options: those also reach NVRTC's built-in header, where a macro named T breaks templates.
+    # The macros are not -D options, since those reach NVRTC's built-in header, where one named T breaks templates.
     macros = "".join(f"#define {macro}\n" for macro in program.macros)
     source = f"{macros}#line 1\n{program.source}\n{PROBE}".encode()
-    (handle,) = _call(nvrtc.nvrtcCreateProgram, source, program.filename.encode(), len(names), texts, names)
+    (handle,) = _call("nvrtcCreateProgram", source, program.filename.encode(), len(names), texts, names)
     try:
         expressions = _expressions(program)
         for expression in expressions:
-            _call(nvrtc.nvrtcAddNameExpression, handle, expression)
+            _call("nvrtcAddNameExpression", handle, expression)
         options = [
             f"--gpu-architecture=sm_{program.capability}",
             f"--include-path={_include_dir()}",
-            "--no-source-include",  # a header found beside the source would escape the cache key
+            "--no-source-include",  # a header found beside the source would not be part of the cache key
             "--generate-line-info",
             *program.options,
         ]
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = _read(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError(_explain(program, log.rstrip(b"\0").decode(errors="replace")))
+            log = _read(handle, "nvrtcGetProgramLog")
+            raise CompileError(_error_message(program, log.rstrip(b"\0").decode(errors="replace")))
         yield handle
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
 
 
-def _call(function: Any, *args: Any) -> list[Any]:
-    status, *results = function(*args)
+def _call(function: str, *args: Any) -> list[Any]:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, function)(*args)
     if status != 0:
-        raise RuntimeError(f"{function.__name__} failed: {status!r}")
+        raise RuntimeError(f"{function} failed: {status!r}")
     return results
 
 
-def _read(handle: Any, get_size: Any, get_content: Any) -> bytes:
-    content = bytearray(_call(get_size, handle)[0])
-    _call(get_content, handle, content)
+def _read(handle: Any, getter: str) -> bytes:
+    content = bytearray(_call(f"{getter}Size", handle)[0])
+    _call(getter, handle, content)
     return bytes(content)
 
 
-def _explain(program: Program, log: str) -> str:
-    """NVRTC quotes each offending line itself. Keep those, and drop the echoes from our own probe."""
+def _error_message(program: Program, log: str) -> str:
+    """Keep NVRTC's messages, which quote the offending lines, but drop those that our signature probe causes."""
     messages = re.split(r"\n(?=\S+\(\d+\): )", log.strip())
     own = [message for message in messages if not message.startswith("__nv_name_map")]
     title = f"{program.entry} did not compile for sm_{program.capability}"

@@ -1,7 +1,7 @@
 """A CUDA kernel's parameter types, and Python arguments converted to them.
 
 The driver copies raw bytes, so an int passed for a float, or bf16 for `float*`, would run and give
-garbage. The compiler knows the types: a template spells them as characters in a symbol's name.
+garbage. The types come from the compiler: a template, the probe, encodes them in a symbol's mangled name.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-# C type: its code, the dtype that a pointer to it takes, and the ctypes type of a value of it.
+# For each C type: its one-letter code, the tensor dtype that a pointer to it accepts, and its ctypes type.
 _TYPES: dict[str, tuple[str, torch.dtype, Any]] = {
     "float": ("f", torch.float32, ctypes.c_float),
     "double": ("d", torch.float64, ctypes.c_double),
@@ -31,8 +31,10 @@ _TYPES: dict[str, tuple[str, torch.dtype, Any]] = {
     "unsigned long long": ("Q", torch.uint64, ctypes.c_uint64),
 }
 _BY_CODE = {code: (name, dtype, ctype) for name, (code, dtype, ctype) in _TYPES.items()}
+# The C type that a dtype becomes in a macro. For int64, "long long" wins because it is listed after "long".
+C_TYPES = {dtype: name for name, (_, dtype, _) in _TYPES.items() if dtype.is_signed or dtype.itemsize == 1}
 
-# Every name has a prefix, because the user's macros are in force here.
+# Every name has a prefix, because the user's macros also apply to this code.
 _CODES = "\n".join(
     f"template <> struct sk_code<{name}> {{ enum {{ sk_kind = '=', sk_type = '{code}' }}; }};"
     for name, (code, _, _) in _TYPES.items()
@@ -56,7 +58,7 @@ def probe_expression(entry: str) -> str:
 
 
 def parameter_codes(mangled_probe: str) -> tuple[str, ...]:
-    """Two characters a parameter: '*f' is `float*`, '=i' is `int`, '*?' any other pointer."""
+    """Decode the probe into two characters per parameter: '*f' is `float*`, '=i' is `int`, '*?' any other pointer."""
     return tuple(int(number).to_bytes(2).decode() for number in re.findall(r"Li(\d+)E", mangled_probe))
 
 
@@ -65,22 +67,22 @@ class Converter:
 
     def __init__(self, entry: str, parameters: tuple[str, ...]) -> None:
         self._entry = entry
-        self._steps = [(_pointer if code[0] == "*" else _scalar)(code[1]) for code in parameters]
-        self._types = tuple(ctype for _, ctype in self._steps)
+        self._converters = [(_for_pointer if code[0] == "*" else _for_scalar)(code[1]) for code in parameters]
+        self._types = tuple(ctype for _, ctype in self._converters)
 
     def __call__(self, args: tuple[Any, ...]) -> tuple[tuple, tuple]:
-        if len(args) != len(self._steps):
-            raise TypeError(f"{self._entry} takes {len(self._steps)} arguments but got {len(args)}")
+        if len(args) != len(self._converters):
+            raise TypeError(f"{self._entry} takes {len(self._converters)} arguments but got {len(args)}")
         values: list[int | float] = []
         try:
-            for (convert, _), arg in zip(self._steps, args, strict=True):
+            for (convert, _), arg in zip(self._converters, args, strict=True):
                 values.append(convert(arg))
         except (TypeError, ValueError) as error:
             raise type(error)(f"argument {len(values) + 1} of {self._entry} {error}") from None
         return tuple(values), self._types
 
 
-def _pointer(code: str) -> tuple[Callable[[Any], Any], Any]:
+def _for_pointer(code: str) -> tuple[Callable[[Any], Any], Any]:
     name, dtype, _ = _BY_CODE.get(code, ("void", None, None))
 
     def convert(arg: Any) -> int:
@@ -98,7 +100,7 @@ def _pointer(code: str) -> tuple[Callable[[Any], Any], Any]:
     return convert, ctypes.c_void_p
 
 
-def _scalar(code: str) -> tuple[Callable[[Any], Any], Any]:
+def _for_scalar(code: str) -> tuple[Callable[[Any], Any], Any]:
     name, dtype, ctype = _BY_CODE.get(code, ("", torch.float32, None))
 
     def unsupported(arg: Any) -> None:

@@ -3,8 +3,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-// Must come before a kernel's first access to global memory: under a dependent launch the grid may start early.
-// Without one, both instructions do nothing.
+// Call this before a kernel's first access to global memory: under programmatic dependent launch (PDL), the grid may
+// start before the previous kernel ends. Without PDL, both instructions do nothing.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -30,7 +30,7 @@ __device__ inline int warp_sum(int value) {
 #endif
 }
 
-// One instruction each, good to about two units in the last place. The first two flush subnormals to zero.
+// Each of these is one instruction, accurate to about 2 ulp. The first two flush subnormals to zero.
 __device__ inline float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

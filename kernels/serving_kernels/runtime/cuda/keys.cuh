@@ -1,5 +1,5 @@
-// Integers that order as floats do. A warp finds the largest of 32 integers in one instruction, where floats
-// take five shuffles.
+// Keys are integers that sort in the same order as the floats that they encode. A warp finds the largest of 32
+// integers in one instruction, whereas floats take five shuffles.
 #pragma once
 #include "runtime/cuda/intrinsics.cuh"
 

@@ -1,4 +1,4 @@
-// Elements that move as one load or store of up to 16 bytes.
+// A pack is a group of adjacent elements that one vectorised load or store moves, up to 16 bytes.
 #pragma once
 #include "runtime/cuda/intrinsics.cuh"
 
@@ -15,14 +15,14 @@ template <class T, int COUNT> union Pack {
 
   __device__ Pack() {}
 
-  // Never the read-only path (const __restrict__, __ldg): the compiler may hoist such a load above the wait for
-  // the previous kernel. `once` makes the data leave the caches first.
-  __device__ void load(const T* from, bool once = false) {
-    raw = once ? __ldcs(reinterpret_cast<const Raw*>(from)) : *reinterpret_cast<const Raw*>(from);
+  // Never use the read-only path (const __restrict__, __ldg): the compiler may hoist such a load above the wait for
+  // the previous kernel. `streaming` marks the data to be evicted from the caches first.
+  __device__ void load(const T* from, bool streaming = false) {
+    raw = streaming ? __ldcs(reinterpret_cast<const Raw*>(from)) : *reinterpret_cast<const Raw*>(from);
   }
 
-  __device__ void store(T* to, bool once = false) const {
-    if (once) __stcs(reinterpret_cast<Raw*>(to), raw);
+  __device__ void store(T* to, bool streaming = false) const {
+    if (streaming) __stcs(reinterpret_cast<Raw*>(to), raw);
     else *reinterpret_cast<Raw*>(to) = raw;
   }
 };

@@ -1,8 +1,8 @@
-"""Pick a built-in op's back end and config, and call it.
+"""Choose a built-in op's back end and config, and call it.
 
-An op is a package with `reference.py` and one `<backend>_impl.py` per back end. Each has a function named
-as the op, with the same positional parameters; a back end's keyword-only parameters are its config.
-A back end may also define `untuned(case)`, its config on a GPU that has no table.
+An op is a package with `reference.py` and one `<backend>_impl.py` per back end. Each defines a function, the launcher,
+with the op's name and the same positional parameters; a back end's keyword-only parameters are its config.
+A back end may also define `untuned(case)`, which returns its config for a GPU that has no tuned table.
 """
 
 import contextlib
@@ -15,10 +15,9 @@ from typing import Any
 
 import torch
 
-from serving_kernels.runtime.torch_private import FakeTensor
-
 from ..modes import interpret
 from ..target import NoGpuError, capability, dry_run, recording
+from ..torch_private import FakeTensor
 from . import _tables
 from ._table_format import Value
 
@@ -28,13 +27,12 @@ class Backends:
         self,
         op: str,
         package: str,
-        *,
-        untuned: str,
         table_case: Callable[..., dict[str, Value]],
+        untuned: str,
         empty: Callable[..., Any] | None = None,
         optional_fields: Mapping[str, Value] | None = None,
     ) -> None:
-        """The keywords are those of `shipped_op`."""
+        """`shipped_op` documents the arguments from `table_case` on."""
         folder = Path(sys.modules[package].__path__[0])
         self.op, self._table_case, self._empty = op, table_case, empty
         self.names = sorted(path.stem.removesuffix("_impl") for path in folder.glob("*_impl.py"))
@@ -43,7 +41,7 @@ class Backends:
         _tables.shipped_tables[op], _tables.optional_fields[op] = folder / "tuned", dict(optional_fields or {})
 
     def run(self, backend: str, *args: Any) -> Any:
-        """`args` are the launcher's, and the first is a tensor."""
+        """Call a back end's launcher with `args`, the first of which is a tensor."""
         device = args[0].device
         if backend not in ("auto", "reference", *self.names):
             known = ", ".join(map(repr, ("auto", "reference", *self.names)))
@@ -78,7 +76,7 @@ class Backends:
         return getattr(self._module(backend), self.op)
 
     def _module(self, backend: str) -> ModuleType:
-        # Imported at first use, so that `import serving_kernels` does not load Triton.
+        # A back end is imported at first use, so that `import serving_kernels` does not load Triton.
         if backend not in self._modules:
             name = backend if backend == "reference" else f"{backend}_impl"
             self._modules[backend] = importlib.import_module(f"{self._package}.{name}")
@@ -99,7 +97,7 @@ class Backends:
 
 
 def _recording_triton(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Any launcher may start a Triton kernel, once Triton is loaded. A CUDA kernel records its own launches."""
+    """Record Triton launches, which any launcher may make once Triton is imported. CUDA kernels record their own."""
     if (launches := recording.get()) is None or device.type != "cuda" or "triton" not in sys.modules:
         return contextlib.nullcontext()
     from ..triton import recording_launches

@@ -1,11 +1,11 @@
-"""The launch cache: repeat an op's launches without the Python that chose them.
+"""The launch cache: repeat an op's launches without rerunning the Python code that chose them.
 
-The checks, the table look-up and the launcher take several times as long as a launch. All that they look at is the
+The checks, the table look-up and the launcher take several times as long as a launch. They depend only on the
 call signature: the plain arguments, and the tensors' shapes, strides, dtypes and alignment. So the second call with a
 signature records its allocations and launches as a plan, and later calls run that plan on their own tensors.
 
 A plan holds nothing else. A call that also runs a torch op, or that launches on a tensor which is neither an argument
-nor its own allocation, gets no plan and always runs in full.
+nor its own allocation, gets no plan: it bypasses the launch cache and checks its arguments every time.
 """
 
 import collections
@@ -20,40 +20,40 @@ import torch
 from ..sizes import byte_span
 from ..target import Launch, Start, dry_run, recording
 from ..torch_private import LightDispatchMode, dispatch_mode_count, increment_versions, is_tracing
-from ._call_signature import describe, layout_test
+from ._call_signature import describe, layout_guard
 
 Tensors = tuple[torch.Tensor, ...]
-# Takes a call's positional and keyword arguments.
+# A function that takes a call's positional arguments as a tuple and its keyword arguments as a dict.
 Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 plans: collections.OrderedDict[tuple[Any, ...], tuple["_Layout", ...]] = collections.OrderedDict()
 
-_MOST_PLANS = 4096
-_MOST_LAYOUTS = 16  # for one key
+_MAX_PLANS = 4096
+_MAX_LAYOUTS = 16  # per key
 _ALLOCATING = {f"aten::{name}" for name in ("empty.memory_format", "empty_like", "empty_strided", "new_empty")}
 
 
 @dataclasses.dataclass(slots=True)
 class _Layout:
-    """Making a plan takes as long as the call itself, so it waits until a layout comes a second time."""
+    """One set of strides, dtypes and devices. Planning costs as much as a call, so it waits for the second call."""
 
-    fits: Callable[..., bool]
+    matches: Callable[..., bool]
     seen_once: bool = True
-    plan: "_Plan | None" = None  # and it stays None for a call that cannot be repeated, such as the reference's
+    plan: "_Plan | None" = None  # stays None if the call cannot be cached, as with the reference back end
 
 
 @dataclasses.dataclass(eq=False)
 class _Positions:
-    """Where arguments are among a call's values. There is one for each op and each way of naming its arguments."""
+    """The positions of the containers and of the written argument, for one op and one way of passing its arguments."""
 
     containers: tuple[int, ...]
     written: int | None
 
 
 class LaunchCache:
-    """`function` has the parameters `names`, and overwrites the one that `writes` names.
+    """Caches the launches of `function`, whose parameters are `names`, and which overwrites the one named `writes`.
 
-    `containers` names those that are a tuple or a dataclass of tensors and plain values.
+    `containers` names the parameters that are a tuple or a dataclass of tensors and plain values.
     """
 
     def __init__(self, function: Call, names: Sequence[str], containers: Collection[str], writes: str | None) -> None:
@@ -66,17 +66,17 @@ class LaunchCache:
         self._function, self._positions = function, positions
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], traced: Call | None = None) -> Any:
-        """`traced` takes the call instead if a tracer is at work."""
+        """Run the call, from its plan if it has one. While the call is being traced, `traced` is called instead."""
         values, positions = (*args, *kwargs.values()), self._positions(len(args), *kwargs)
-        # A dispatch mode may be a tracer, or the recorder of an outer op. The layout test fails under other tracers.
+        # A dispatch mode may be a tracer or an outer op's recorder. Under other tracers, the layout guard fails.
         bypass = dry_run.get() is not None or dispatch_mode_count()
         described = None if bypass else describe(values, positions.containers)
         layout = None
         if described is not None:
             key, tensors, addresses = (positions, described[0]), described[1], described[2]
             for layout in plans.get(key, ()):
-                if layout.fits(*tensors):
-                    if (plan := layout.plan) is not None and plan.is_apart(addresses):
+                if layout.matches(*tensors):
+                    if (plan := layout.plan) is not None and plan.has_no_overlap(addresses):
                         return plan.run(tensors, addresses)
                     break
             else:
@@ -85,23 +85,24 @@ class LaunchCache:
             return traced(args, kwargs)
         if described is not None and tensors:
             if layout is None:
-                _remember(key, tensors)
+                _add_layout(key, tensors)
             elif layout.seen_once:
                 with _Recorder() as recorder:
                     result = self._function(args, kwargs)
-                layout.plan, layout.seen_once = _plan(tensors, _written(values, positions), recorder, result), False
+                layout.plan = _make_plan(tensors, _written_addresses(values, positions), recorder, result)
+                layout.seen_once = False
                 return result
         return self._function(args, kwargs)
 
 
-def _remember(key: tuple[Any, ...], tensors: Tensors) -> None:
-    plans[key] = (_Layout(layout_test(tensors)), *plans.get(key, ()))[:_MOST_LAYOUTS]
-    if len(plans) > _MOST_PLANS:
+def _add_layout(key: tuple[Any, ...], tensors: Tensors) -> None:
+    plans[key] = (_Layout(layout_guard(tensors)), *plans.get(key, ()))[:_MAX_LAYOUTS]
+    if len(plans) > _MAX_PLANS:
         with contextlib.suppress(KeyError):  # another thread has emptied it
             plans.popitem(last=False)
 
 
-def _written(values: tuple[Any, ...], positions: _Positions) -> list[int]:
+def _written_addresses(values: tuple[Any, ...], positions: _Positions) -> list[int]:
     """The addresses of the tensors that the call overwrites."""
     written = None if positions.written is None else values[positions.written]
     return [t.data_ptr() for t in (written if isinstance(written, tuple) else [written]) if t is not None]
@@ -134,18 +135,18 @@ class _Recorder(LightDispatchMode):
 
 
 class _Plan(NamedTuple):
-    """Tensors are known by their places: first the call's own, then the `allocations`."""
+    """A call's allocations and launches. Tensors are indexed with the call's arguments first, then `allocations`."""
 
     written: list[int]
-    overlaps: list[tuple[int, int, int, int]]  # two places, and the open range of distances at which they may overlap
+    overlaps: list[tuple[int, int, int, int]]  # tensors i and j may overlap if low < address i - address j < high
     allocations: list[tuple[tuple[int, ...], torch.dtype]]
     starts: list[Start]
     result_type: Any
     result: list[int]
 
-    def is_apart(self, addresses: list[int]) -> bool:
-        for place, other, low, high in self.overlaps:  # noqa: SIM110, since a generator is slower
-            if low < addresses[place] - addresses[other] < high:
+    def has_no_overlap(self, addresses: list[int]) -> bool:
+        for i, j, low, high in self.overlaps:  # noqa: SIM110, since a generator is slower
+            if low < addresses[i] - addresses[j] < high:
                 return False
         return True
 
@@ -166,32 +167,32 @@ def _view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _plan(given: Tensors, written_at: list[int], recorder: _Recorder, result: Any) -> _Plan | None:
-    launches, fresh = recorder.launches, recorder.allocated
-    tensors = [*given, *fresh]
-    if recorder.ran_torch_op or not launches or not all(t.numel() for t in tensors):  # an empty tensor has no address
-        return None
-    if not all(tensor.is_contiguous() and tensor.dim() and tensor.device == given[0].device for tensor in fresh):
+def _make_plan(given: Tensors, written_addresses: list[int], recorder: _Recorder, result: Any) -> _Plan | None:
+    launches, allocated = recorder.launches, recorder.allocated
+    tensors = [*given, *allocated]
+    if recorder.ran_torch_op or not launches or not all(t.numel() for t in tensors):
+        return None  # empty tensors are excluded because they have no address
+    if not all(tensor.is_contiguous() and tensor.dim() and tensor.device == given[0].device for tensor in allocated):
         return None
     addresses = [tensor.data_ptr() for tensor in tensors]
     if any(tensor.data_ptr() not in addresses for launch in launches for tensor in launch.tensors):
         return None
-    # Not by identity: a factory such as torch.empty returns another object than the recorder saw.
-    places = {_view_of(tensor): place for place, tensor in enumerate(tensors)}
+    # Results are matched by view, not identity: torch.empty returns a different object from the one that was recorded.
+    index_of = {_view_of(tensor): i for i, tensor in enumerate(tensors)}
     returned = [] if result is None else list(result) if isinstance(result, tuple) else [result]
-    if not all(isinstance(tensor, torch.Tensor) and _view_of(tensor) in places for tensor in returned):
+    if not all(isinstance(tensor, torch.Tensor) and _view_of(tensor) in index_of for tensor in returned):
         return None
-    # Of two arguments that are the same view, the result is the one that the call returned.
-    places |= {_view_of(tensor): place for place, tensor in enumerate(given) if any(tensor is t for t in returned)}
+    # If two arguments are the same view, the plan must return the one that the call returned.
+    index_of |= {_view_of(tensor): i for i, tensor in enumerate(given) if any(tensor is t for t in returned)}
 
     spans = [byte_span(tensor) for tensor in given]
-    written = [place for place in range(len(given)) if addresses[place] in written_at]
-    pairs = {(min(place, other), max(place, other)) for place in written for other in range(len(given))}
+    written = [i for i in range(len(given)) if addresses[i] in written_addresses]
+    pairs = {(min(i, j), max(i, j)) for i in written for j in range(len(given))}
     return _Plan(
         written,
-        [(a, b, -spans[a], spans[b]) for a, b in pairs if addresses[a] != addresses[b]],
-        [(tuple(tensor.shape), tensor.dtype) for tensor in fresh],
+        [(i, j, -spans[i], spans[j]) for i, j in pairs if addresses[i] != addresses[j]],
+        [(tuple(tensor.shape), tensor.dtype) for tensor in allocated],
         [launch.prepare([addresses.index(tensor.data_ptr()) for tensor in launch.tensors]) for launch in launches],
         type(result) if isinstance(result, tuple) else None,
-        [places[_view_of(tensor)] for tensor in returned],
+        [index_of[_view_of(tensor)] for tensor in returned],
     )

@@ -1,4 +1,4 @@
-"""What the annotations of an op's function say about its parameters, and the checks that follow from them."""
+"""Read an op's parameters from its function's annotations, and check a call's arguments against them."""
 
 import inspect
 import types
@@ -12,8 +12,8 @@ import torch
 from .. import arguments as check
 
 
-def alternatives(annotation: Any) -> list[Any]:
-    """The types of a union, without their own arguments: `[tuple, NoneType]` for `tuple[int, ...] | None`."""
+def union_members(annotation: Any) -> list[Any]:
+    """The members of a union type, without their type arguments: `[tuple, NoneType]` for `tuple[int, ...] | None`."""
     members = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
     return [typing.get_origin(member) or member for member in members]
 
@@ -23,14 +23,14 @@ class Parameters:
         self.signature = inspect.signature(function, eval_str=True)
         listed = self.signature.parameters.values()
         self.positional = [each.name for each in listed if each.kind is each.POSITIONAL_OR_KEYWORD]
-        kinds = {each.name: alternatives(each.annotation) for each in listed}
+        kinds = {each.name: union_members(each.annotation) for each in listed}
         self.dataclasses: dict[str, Any] = {name: kind for name, (kind, *_) in kinds.items() if is_dataclass(kind)}
         self.tuples = [name for name in kinds if tuple in kinds[name]]
         self._optional = {name for name in kinds if types.NoneType in kinds[name]}
         self._types = {name: first for name, (first, *rest) in kinds.items() if rest in ([], [types.NoneType])}
 
     def checked(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Each argument has its annotated type, and all tensors share a device. NumPy's numbers become Python's."""
+        """Check the arguments' types and that all tensors share a device. NumPy numbers become Python numbers."""
         tensors = {}
         for name, value in given.items():
             kind = None if value is None and name in self._optional else self._types.get(name)
@@ -52,9 +52,9 @@ class Parameters:
         return given
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Not `Signature.bind`, which is slow. A missing or unknown argument raises when the function is called."""
+        """A faster `Signature.bind`. A missing or unknown argument raises only later, when the function is called."""
         given = {name: value for name, value in zip(self.positional, args, strict=False)}  # noqa: C416, for Dynamo
         given.update(kwargs)
         if len(given) < len(args) + len(kwargs):
-            self.signature.bind(*args, **kwargs)  # raises
+            self.signature.bind(*args, **kwargs)  # raises the usual TypeError for surplus or duplicate arguments
         return given

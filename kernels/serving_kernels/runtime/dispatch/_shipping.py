@@ -1,4 +1,4 @@
-"""The decorator that ships an op."""
+"""`shipped_op`, the decorator that turns a function into one of the package's public ops."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -33,15 +33,15 @@ def shipped_op(
 ) -> Callable[[Callable[P, R]], ShippedOp[P, R]]:
     """Decorate the function in an op's `__init__.py`, which checks shapes and then calls `<itself>.backends.run`.
 
-    From the function's annotations come checks of the arguments' types and device, and the op's `torch.ops` schema.
+    The function's annotations determine the op's type and device checks and its `torch.ops` schema.
     The op also gets its folder's back ends and tuned tables, the launch cache, and a fake implementation.
 
-    table_case: takes a launcher's arguments, and gives the fields that tables are searched by, most important first.
+    table_case: takes a launcher's arguments and returns the fields that tables are searched by, most important first.
     untuned: the back end that `auto` uses on a GPU that has no table.
-    empty: takes a launcher's arguments and allocates its results, if it returns any. It is all that fake tensors get.
+    empty: takes a launcher's arguments and allocates its results, if any. With fake tensors it replaces the launcher.
     writes: the argument that the op overwrites.
     optional_fields: a default for each field that was added to `table_case` after a release.
-    when_traced: `(op, **arguments)`, for arguments that a schema cannot hold. It adapts them and calls `op`.
+    when_traced: is called as `(op, **arguments)`, adapts the arguments that a schema cannot hold, and calls `op`.
     """
 
     def ship(function: Callable[P, R]) -> ShippedOp[P, R]:
@@ -51,7 +51,7 @@ def shipped_op(
             given = parameters.checked(parameters.by_name(args, kwargs))
             result = cast(Any, function)(**given)
             if writes and (written := given.get(writes)) is not None:
-                # So that autograd, and a graph runner that lends its inputs, can tell what a kernel has overwritten.
+                # Autograd and GraphRunner read the version counter to tell what a kernel has overwritten.
                 torch.autograd.graph.increment_version(written)
             return result
 
@@ -66,13 +66,10 @@ def shipped_op(
         def call(*args: Any, **kwargs: Any) -> Any:
             return traced(args, kwargs) if torch.compiler.is_compiling() else cached(args, kwargs, traced)
 
-        # Dynamo allows a code object only a few compilations, so each op gets its own.
+        # Dynamo limits the recompilations per code object, so each op gets its own code object.
         call.__code__ = call.__code__.replace(co_name=name)
         shipped = cast(ShippedOp[P, R], functools.wraps(function)(call))
-        shipped.backends = Backends(
-            name, function.__module__,
-            untuned=untuned, table_case=table_case, empty=empty, optional_fields=optional_fields,
-        )  # fmt: skip
+        shipped.backends = Backends(name, function.__module__, table_case, untuned, empty, optional_fields)
         return shipped
 
     return ship

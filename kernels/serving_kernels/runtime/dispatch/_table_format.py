@@ -1,4 +1,4 @@
-"""The tuned-table file: read it, or say which field is wrong. docs/formats.md describes it."""
+"""Read and validate a tuned-table file. Errors name the field that is wrong. docs/formats.md has the format."""
 
 import json
 import math
@@ -23,9 +23,9 @@ class Entry:
 
 
 def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
-    """A versioned JSON file, in any encoding that JSON allows, with or without a byte-order mark."""
+    """Read a versioned JSON file, in any encoding that JSON allows, with or without a byte-order mark."""
     try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        document = json.loads(path.read_bytes(), object_pairs_hook=_reject_duplicate_keys)
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != kind:
@@ -38,7 +38,7 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     return document
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         names = [name for name, _ in pairs]

@@ -1,4 +1,4 @@
-"""Find the tuned back end and config for a call: the nearest swept case, a user's before ours."""
+"""Find the tuned back end and config for a call. The nearest swept case wins, and a user's table wins a tie."""
 
 import functools
 import math
@@ -13,13 +13,13 @@ from ._table_format import Entry, Value, read_table
 
 # Each built-in op's folder of shipped tables, filled in as the ops are imported.
 shipped_tables: dict[str, Path] = {}
-# The fields that an op's cases may leave out, and their values then. Older programs do not know them.
+# For each op, the fields that a case may leave out because older callers do not know them, and their defaults.
 optional_fields: dict[str, dict[str, Value]] = {}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A back end, its launcher's keyword arguments, and the table entry that they came from."""
+    """The result of a table look-up: a `backend`, its launcher's `config`, and `origin`, which names the entry."""
 
     backend: str
     config: Mapping[str, Value]
@@ -27,21 +27,21 @@ class Choice:
 
 
 def tables_dir() -> Path:
-    """`$SERVING_KERNELS_TABLES`, or `serving_kernels` in the user's config folder."""
+    """Return the user's tuned-table folder: `$SERVING_KERNELS_TABLES`, or `serving_kernels` in their config folder."""
     return user_dir("SERVING_KERNELS_TABLES", "XDG_CONFIG_HOME", "~/.config")
 
 
 def reload_tables() -> None:
-    """Read the tables again at the next call. Otherwise a process reads each of them once."""
-    _layers.cache_clear()
+    """Make the next call read the tuned tables again, and clear the launch cache. Otherwise they are read only once."""
+    _entries_per_table.cache_clear()
     _nearest.cache_clear()
     plans.clear()
 
 
 def tuned_choice(op: str, arch: str, case: Mapping[str, Value], *, backend: str | None = None) -> Choice | None:
-    """The fastest entry of the case nearest to `case`, or None if no table has one.
+    """Return the fastest table entry for the swept case nearest to `case`, or None if no table has an entry.
 
-    Nearness is decided field by field, in the order of `case`: numbers by their ratio, the rest by
+    Cases are compared field by field, in the order of `case`: numbers by their ratio, and other values by
     equality. `backend` limits the search to that back end's entries.
     """
     if not isinstance(op, str):
@@ -54,14 +54,14 @@ def whole_case(op: str, case: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def table_paths(op: str, arch: str) -> list[Path]:
-    """The tables that exist, the user's first."""
+    """The paths of the op's existing tables, with the user's before the shipped one."""
     folders = [tables_dir() / op, *([shipped_tables[op]] if op in shipped_tables else [])]
     paths = [folder / f"{arch}.json" for folder in folders]
     return [path for path in paths if path.is_file()]
 
 
 @functools.cache
-def _layers(op: str, arch: str) -> list[list[Entry]]:
+def _entries_per_table(op: str, arch: str) -> list[list[Entry]]:
     return [read_table(path, op, arch)[1] for path in table_paths(op, arch)]
 
 
@@ -69,8 +69,8 @@ def _layers(op: str, arch: str) -> list[list[Entry]]:
 def _nearest(op: str, arch: str, case: tuple[tuple[str, Value], ...], backend: str | None) -> Choice | None:
     case = tuple(whole_case(op, dict(case)).items())
     ranked = [
-        ((_distances(case, entry), layer, entry.us), entry)
-        for layer, entries in enumerate(_layers(op, arch))
+        ((_distances(case, entry), priority, entry.us), entry)
+        for priority, entries in enumerate(_entries_per_table(op, arch))
         for entry in entries
         if backend in (None, entry.backend)
     ]

@@ -1,6 +1,6 @@
-"""An op's entry under `torch.ops.serving_kernels`, which is how `torch.compile` and other tracers see it.
+"""Register an op under `torch.ops.serving_kernels`, which is how `torch.compile` and other tracers see it.
 
-Eager calls do not come this way, because the dispatcher would add to their host time.
+Eager calls bypass `torch.ops`, because the dispatcher would add to their host time.
 """
 
 import dataclasses
@@ -14,17 +14,17 @@ import torch
 
 from ..overlap import Overlap
 from ._launch_cache import Call
-from ._parameters import Parameters, alternatives
+from ._parameters import Parameters, union_members
 
 _TRACEABLE = (torch.Tensor, bool, int, float, str, types.NoneType, torch.SymInt, torch.SymFloat)
 _libraries: dict[str, torch.library.Library] = {}
 
 
 def register(name: str, parameters: Parameters, writes: str | None, run: Call) -> Callable[..., Any]:
-    """Returns a function that takes the op's arguments by name, and passes them through `torch.ops`.
+    """Define the op, and return a function that takes its arguments by name and calls it through `torch.ops`.
 
-    A schema holds only tensors and plain values, so a dataclass is spelt out as its fields, and a tuple is left out.
-    An optional output gets a second op, `<name>_into`, which takes it first and returns nothing.
+    A schema holds only tensors and plain values, so a dataclass is flattened into its fields, and a tuple is left out.
+    An op with an optional output gets a second op, `<name>_into`, which takes the output first and returns nothing.
     """
     fields = {key: [field.name for field in dataclasses.fields(kind)] for key, kind in parameters.dataclasses.items()}
     flat, mutated = _flattened(parameters)
@@ -73,7 +73,7 @@ def _flattened(parameters: Parameters) -> tuple[dict[str, Parameter], list[str]]
         if kind := parameters.dataclasses.get(name):
             flat += inspect.signature(kind, eval_str=True).parameters.values()
             mutated += [field.name for field in dataclasses.fields(kind) if field.metadata.get("written")]
-        elif {torch.Tensor, types.NoneType} <= {*alternatives(parameter.annotation)}:
+        elif {torch.Tensor, types.NoneType} <= {*union_members(parameter.annotation)}:
             flat.append(parameter.replace(annotation=torch.Tensor | None))
         elif name not in parameters.tuples:
             flat.append(parameter)
@@ -92,7 +92,7 @@ def _define(name: str, flat: list[Parameter], returns: Any, mutated: list[str], 
     library.define(name + torch.library.infer_schema(kernel, mutates_args=mutated), tags=[torch.Tag.pt2_compliant_tag])
     library.impl(name, kernel, "CompositeExplicitAutograd")
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no gradients, as in an eager call
-    # On fake tensors an op makes its checks and allocates its results, and launches nothing.
+    # On fake tensors an op runs its checks and allocates its results, and launches nothing.
     torch.library.register_fake(f"serving_kernels::{name}", kernel, lib=library)
     return getattr(torch.ops.serving_kernels, name)
 
@@ -100,7 +100,7 @@ def _define(name: str, flat: list[Parameter], returns: Any, mutated: list[str], 
 def _call(op: Any, given: dict[str, Any]) -> Any:
     if all(isinstance(value, _TRACEABLE) for value in given.values()):
         return op(**given)
-    # The compiler takes a NumPy number for a tensor, so that call is left out of its graph.
+    # Dynamo treats a NumPy number as a tensor, so a call that has one runs outside the compiled graph.
     return torch.compiler.disable(_with_plain_numbers)(op, given)
 
 

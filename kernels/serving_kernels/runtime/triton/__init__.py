@@ -2,7 +2,7 @@
 
 from ._arithmetic import widened
 from ._bounds import Bounds, OutOfBounds
-from ._interpreter import Programs, flattened, interpret_launch, is_on_cpu, written_function
+from ._interpreter import Programs, flattened, is_on_cpu, written_function
 from ._key_kernels import LOWEST, NEVER, from_key, to_key
 from ._launch_kernels import await_previous_kernel, launch_options
 from ._offline import compile_launch, unescaped

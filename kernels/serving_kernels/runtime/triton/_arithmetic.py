@@ -1,8 +1,8 @@
 """Make Triton's interpreter compute as a GPU does.
 
-NumPy has no bf16, so the interpreter keeps the bits in uint16. Left alone, it adds and compares those
-integers, and it truncates where a GPU rounds to nearest even. It also labels a comparison with its
-operands' type, which spoils a mask such as `inside & (row == 0)`.
+NumPy has no bf16, so the interpreter keeps the bits in uint16. Unpatched, it adds and compares those
+integers, and it truncates where a GPU rounds to nearest even. It also gives a comparison's result the type
+of its operands, which breaks a mask such as `inside & (row == 0)`.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def widened(value: Any) -> Any:
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _narrow(values: np.ndarray) -> Any:
+def _to_bf16(values: np.ndarray) -> Any:
     bits = values.astype(np.float32).view(np.uint32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return TensorHandle(np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16), tl.bfloat16)
@@ -28,7 +28,7 @@ def _narrow(values: np.ndarray) -> Any:
 def _cast(original: Callable[..., Any]) -> Callable[..., Any]:
     def cast(builder: Any, source: Any, target: Any) -> Any:
         if target.scalar == tl.bfloat16:
-            return _narrow(widened(source).data)
+            return _to_bf16(widened(source).data)
         return original(builder, widened(source), target)
 
     return cast
@@ -39,7 +39,7 @@ def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
         result = original(builder, widened(first), *map(widened, rest))
         if result.data.dtype == np.bool_:
             return TensorHandle(result.data, tl.int1)
-        return _narrow(result.data) if first.dtype.scalar == tl.bfloat16 else result
+        return _to_bf16(result.data) if first.dtype.scalar == tl.bfloat16 else result
 
     return operate
 
@@ -48,23 +48,23 @@ def _dot(original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda builder, first, second, *rest: original(builder, widened(first), widened(second), *rest)
 
 
-def _fold(original: Callable[..., Any]) -> Callable[..., Any]:
-    def fold(operation: Any, inputs: Any) -> Any:
+def _reduce_or_scan(original: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(operation: Any, inputs: Any) -> Any:
         if not any(values.dtype == tl.bfloat16 for values in inputs):
             return original(operation, inputs)
         results = original(operation, tuple(v.to(tl.float32) if v.dtype == tl.bfloat16 else v for v in inputs))
         results = results if isinstance(results, (tuple, list)) else [results]
         return [r.to(tl.bfloat16) if v.dtype == tl.bfloat16 else r for r, v in zip(results, inputs, strict=True)]
 
-    return fold
+    return apply
 
 
-def correct(patches: Any) -> None:
+def apply_patches(patches: Any) -> None:
     builder = InterpreterBuilder
     patches.set_attr(builder, "cast_impl", _cast(builder.cast_impl))
-    patches.set_attr(builder, "get_bf16", lambda _, value: _narrow(np.array([value], np.float32)))
+    patches.set_attr(builder, "get_bf16", lambda _, value: _to_bf16(np.array([value], np.float32)))
     for name in ("unary_op", "binary_op", "create_fma"):
         patches.set_attr(builder, name, _arithmetic(getattr(builder, name)))
     patches.set_attr(builder, "create_dot", _dot(builder.create_dot))
-    for folds in (ReduceOps, ScanOps):
-        patches.set_attr(folds, "apply_impl", _fold(folds.apply_impl))
+    for operations in (ReduceOps, ScanOps):
+        patches.set_attr(operations, "apply_impl", _reduce_or_scan(operations.apply_impl))

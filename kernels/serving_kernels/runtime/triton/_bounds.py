@@ -1,4 +1,4 @@
-"""Stop an interpreted kernel before it leaves its tensors, which would corrupt the Python process."""
+"""Stop an interpreted kernel before it accesses memory outside its tensors, which would corrupt the Python process."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,15 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from ..sizes import byte_span, cdiv
 
-# Is told of each access before it is checked: "loads", "stores" or "updates", the pointers, and which are not masked.
+# Called before each access is checked, with "loads", "stores" or "updates", the pointers and the mask.
 Watcher = Callable[[str, Any, np.ndarray], None]
 
-# The builder's methods that make pointers from pointers.
+# The builder's `create_*` methods that derive pointers from other pointers.
 _DERIVING = ("addptr", "splat", "unsplat", "broadcast", "expand_dims", "reshape", "trans", "bitcast")
 
 
 class OutOfBounds(IndexError):
-    """Raised before the access is made."""
+    """An interpreted kernel tried to access memory outside its tensors. The access was not made."""
 
 
 class Bounds:
@@ -30,18 +30,18 @@ class Bounds:
         return min(self._spans, key=lambda n: max(self._spans[n][0] - address, address + 1 - self._spans[n][1], 0))
 
     def owners(self, addresses: np.ndarray) -> dict[str, np.ndarray]:
-        """For each tensor that holds some of the addresses, which."""
-        found, left = {}, np.ones(addresses.shape, bool)
+        """Map the name of each tensor that holds some of the addresses to a mask of those addresses."""
+        found, remaining = {}, np.ones(addresses.shape, bool)
         for name, (start, end) in self._spans.items():
-            if (held := left & (addresses >= start) & (addresses < end)).any():
-                found[name], left = held, left & ~held
+            if (held := remaining & (addresses >= start) & (addresses < end)).any():
+                found[name], remaining = held, remaining & ~held
         return found
 
-    def _check(self, verb: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
+    def _check(self, action: str, pointers: Any, mask: Any, program: tuple[int, ...]) -> None:
         shape, origin = pointers.data.shape, getattr(pointers, "origin", None)
         active = np.ones(shape, bool) if mask is None else np.broadcast_to(mask.data, shape).astype(bool)
         if self._watcher is not None:
-            self._watcher(verb, pointers, active)
+            self._watcher(action, pointers, active)
         addresses = pointers.data.astype(np.int64)[active]
         width = cdiv(pointers.get_element_ty().primitive_bitwidth, 8)
         for start, end in self._spans.values() if origin is None else [self._spans[origin]]:
@@ -53,16 +53,16 @@ class Bounds:
             first, (start, end) = int(addresses[0]), self._spans[name]
             element = ((first if first < start else max(first, end)) - start) // self.tensors[name].itemsize
             raise OutOfBounds(
-                f"out of bounds: program {program} of {self.kernel} {verb} element {element} of {name}, "
+                f"out of bounds: program {program} of {self.kernel} {action} element {element} of {name}, "
                 f"which spans {(end - start) // self.tensors[name].itemsize}"
             )
 
     def enforce(self, patches: Any) -> None:
-        def guard(name: str, verb: str, pointers_at: int, mask_at: int | None) -> None:
+        def guard(name: str, action: str, pointers_at: int, mask_at: int | None) -> None:
             original: Callable[..., Any] = getattr(InterpreterBuilder, name)
 
             def access(builder: Any, *args: Any, **kwargs: Any) -> Any:
-                self._check(verb, args[pointers_at], None if mask_at is None else args[mask_at], builder.grid_idx)
+                self._check(action, args[pointers_at], None if mask_at is None else args[mask_at], builder.grid_idx)
                 return original(builder, *args, **kwargs)
 
             patches.set_attr(InterpreterBuilder, name, access)
@@ -74,15 +74,15 @@ class Bounds:
 
         to_pointer = InterpreterBuilder.create_int_to_ptr
 
-        def follow_address(builder: Any, *args: Any) -> Any:
+        def int_to_ptr(builder: Any, *args: Any) -> Any:
             # A kernel that makes pointers from integers may reach tensors that it was not passed.
             self.is_enforced = False
             return to_pointer(builder, *args)
 
-        patches.set_attr(InterpreterBuilder, "create_int_to_ptr", follow_address)
+        patches.set_attr(InterpreterBuilder, "create_int_to_ptr", int_to_ptr)
 
     def watch(self, patches: Any, watcher: Watcher, arguments: dict[str, Any]) -> None:
-        """Also has each pointer carry the `origin` of its argument, which then is all that it may reach."""
+        """Report accesses to `watcher`. Each pointer is tagged with its `origin` tensor, and may access only that."""
         self._watcher = watcher
         for name, handle in arguments.items():
             handle.origin = name
@@ -97,7 +97,5 @@ class Bounds:
 
             return derive
 
-        for name in _DERIVING:
-            patches.set_attr(
-                InterpreterBuilder, f"create_{name}", deriving(getattr(InterpreterBuilder, f"create_{name}"))
-            )
+        for method in (f"create_{name}" for name in _DERIVING):
+            patches.set_attr(InterpreterBuilder, method, deriving(getattr(InterpreterBuilder, method)))

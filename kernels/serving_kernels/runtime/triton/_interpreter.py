@@ -1,7 +1,7 @@
-"""Triton's interpreter, one launch at a time and with no environment variable.
+"""Run single launches in Triton's interpreter, without setting TRITON_INTERPRET.
 
 The interpreter replaces the functions of `triton.language` for the whole process. This module puts
-them back after each launch, so that one process can both interpret and compile. It leans on Triton's
+them back after each launch, so that one process can both interpret and compile. It relies on Triton's
 private API, and is tested on the oldest and the newest Triton that we support.
 """
 
@@ -42,12 +42,10 @@ def named_tensors(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, torch
 
 
 def flattened(named: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
-    """With each tuple, Python's or Triton's, replaced by its items: `out.ids`, or `strides[0]`."""
+    """Yield (name, value) pairs, with each Python or Triton tuple replaced by its items: `out.ids`, `strides[0]`."""
     for name, value in named:
         if isinstance(value, (tuple, tl.tuple)):
-            fields = (
-                getattr(value.type, "fields", None) if isinstance(value, tl.tuple) else getattr(value, "_fields", None)
-            )
+            fields = getattr(value.type, "fields", ()) if isinstance(value, tl.tuple) else getattr(value, "_fields", ())
             names = [f"{name}.{field}" for field in fields] if fields else [f"{name}[{i}]" for i in range(len(value))]
             yield from flattened(zip(names, value, strict=True))
         elif isinstance(getattr(value, "base", None), torch.Tensor):  # a tensor descriptor
@@ -91,30 +89,17 @@ class Programs:
                     interpreter.interpreter_builder.set_grid_idx(*index)
                     program(**values)
             except _bounds.OutOfBounds as error:
-                error.args = (f"{error}, {_place_of(error)}",)
+                error.args = (f"{error}, {_source_location(error)}",)
                 raise
 
 
-def interpret_launch(
-    kernel: Any,
-    grid: Any,
-    args: tuple,
-    kwargs: dict[str, Any],
-    on_launch: Callable[[str, tuple[int, ...]], None] | None,
-) -> None:
-    programs = Programs(kernel, grid, args, kwargs)
-    if on_launch is not None:
-        on_launch(programs.name, programs.grid)
-    programs.run(programs.indices())
-
-
 def written_function(code: types.CodeType) -> types.FunctionType | None:
-    """The user's kernel or helper that the interpreter runs as `code`. None for Triton's own, and for plain Python."""
+    """The user's kernel or helper that the interpreter rewrote as `code`, or None for Triton's own and plain Python."""
     found = next((function for function, rewritten in _rewritten.items() if rewritten is code), None)
     return None if found is None or found.__module__.startswith("triton.") else found
 
 
-def _place_of(error: Exception) -> str:
+def _source_location(error: Exception) -> str:
     code, line = [(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__) if written_function(f.f_code)][-1]
     return f"at line {line}: {linecache.getline(code.co_filename, line).strip()}"
 
@@ -129,7 +114,7 @@ def _as_value(argument: Any) -> Any:
 
 
 def _as_python(kernel: Any) -> Callable[..., Any]:
-    """Triton's rewrite of the kernel. It gets globals of its own, or Triton would add 60 names to the notebook's."""
+    """The kernel as rewritten for the interpreter. Its globals are a copy, since Triton adds 60 names to them."""
     function = kernel.fn
     cells = dict(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
     scope = function.__globals__ | cells
@@ -159,9 +144,9 @@ def _interpreted_language() -> Iterator[Any]:
         try:
             patches.set_attr(JITFunction, "__call__", _call_helper)
             patches.set_attr(JITFunction, "__get__", _bind_helper)
-            # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
+            # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 rejects.
             patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-            _arithmetic.correct(patches)
+            _arithmetic.apply_patches(patches)
             yield patches
         finally:
             patches.restore()

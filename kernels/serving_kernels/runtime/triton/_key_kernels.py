@@ -1,6 +1,6 @@
-"""Integers that order as floats do, in Triton.
+"""Keys in Triton: integers that sort in the same order as the floats that they encode.
 
-A warp finds the largest of 32 integers in one instruction (`redux.sync`), where floats take five shuffles.
+A warp finds the largest of 32 integers in one instruction (`redux.sync`), whereas floats take five shuffles.
 """
 
 import triton
@@ -17,7 +17,7 @@ def _flip_negatives(bits):
 
 @triton.jit
 def to_key(values):
-    """An int32 that orders as the float does. Adding 0 turns -0.0 into 0.0, so that the two tie."""
+    """Encode floats as int32 keys. Adding 0 turns -0.0 into 0.0, so that the two tie."""
     return _flip_negatives((values + 0.0).to(tl.int32, bitcast=True))
 
 

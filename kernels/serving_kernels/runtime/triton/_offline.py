@@ -1,4 +1,4 @@
-"""Compile a Triton launch for a GPU that need not be there, specialised as the real launch would be."""
+"""Compile a Triton launch for a GPU that need not be present, specialised as the real launch would be."""
 
 import functools
 import hashlib
@@ -28,7 +28,7 @@ def compile_launch(kernel: Any, args: tuple, kwargs: dict[str, Any], capability:
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
     }
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    with warnings.catch_warnings():  # about a default of Triton's, which a real launch warns of too
+    with warnings.catch_warnings():  # Triton warns about one of its defaults, as it does in a real launch
         warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
         options, signature, constants, hints = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
     with language_lock:
@@ -39,7 +39,7 @@ def compile_launch(kernel: Any, args: tuple, kwargs: dict[str, Any], capability:
 
 
 class _LocatedSource(ASTSource):
-    """Cached under its IR, which names its files."""
+    """A source whose cache key also covers its IR, and therefore the file names in that IR."""
 
     def __init__(self, source: ASTSource, module: str) -> None:
         self.__dict__ = dict(vars(source))
@@ -57,7 +57,7 @@ def _listing(source: ASTSource, target: GPUTarget, options: Any) -> Listing:
         compiled = triton.compile(source, target=target, options=options.__dict__)
         codegen = backend.get_codegen_implementation(options)
         module = str(source.make_ir(target, options, codegen, backend.get_module_map(), context))
-        # Triton's cache ignores file names, so its lines may point into the cells of a notebook long closed.
+        # Triton's cache ignores file names, so a cached kernel's line info may point into an old notebook's cells.
         if module != compiled.asm.get("source"):
             compiled = triton.compile(_LocatedSource(source, module), target=target, options=options.__dict__)
     library = os.path.dirname(triton.__file__) + os.sep
@@ -72,5 +72,5 @@ def _listing(source: ASTSource, target: GPUTarget, options: Any) -> Listing:
 
 
 def unescaped(path: str) -> str:
-    """MLIR writes a byte outside ASCII as a backslash and two hex digits."""
+    """Decode a path from MLIR, which writes each non-ASCII byte as a backslash and two hex digits."""
     return os.fsdecode(re.sub(rb"\\([0-9A-F]{2})", lambda match: bytes.fromhex(match[1].decode()), path.encode()))

@@ -16,19 +16,19 @@ from ._interpreter import arguments_of, named_tensors
 
 def recording_launches(launches: list[Launch], device: torch.device) -> contextlib.AbstractContextManager[None]:
     def handle(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        compiled = _redirect.launch_for_real(kernel, *args, grid=grid, warmup=False, **kwargs)
+        compiled = _redirect.launch_on_gpu(kernel, *args, grid=grid, warmup=False, **kwargs)
         arguments = arguments_of(kernel, args, kwargs)
         values, grid = tuple(arguments.values()), grid(arguments) if callable(grid) else grid
         tensors = [tensor for _, tensor in named_tensors(enumerate(values))]
-        launches.append(Launch(tensors, lambda places: _start(compiled[(*grid, 1, 1)[:3]], values, places, device)))
+        launches.append(Launch(tensors, lambda indices: _start(compiled[(*grid, 1, 1)[:3]], values, indices, device)))
 
     if triton.knobs.runtime.interpret:  # nothing is compiled then
         return contextlib.nullcontext()
-    return _redirect.launches_to(_redirect.Diversion(lambda _: True, handle, is_real=True))
+    return _redirect.launches_to(_redirect.Diversion(lambda _: True, handle, runs_on_gpu=True))
 
 
-def _start(run: Callable[..., None], values: tuple, places: list[int], device: torch.device) -> Start:
-    fill, index = _filler(values, iter(places)), device.index
+def _start(run: Callable[..., None], values: tuple, indices: list[int], device: torch.device) -> Start:
+    fill, index = _address_filler(values, iter(indices)), device.index
     assert fill is not None
 
     def start(addresses: list[int]) -> None:
@@ -40,13 +40,13 @@ def _start(run: Callable[..., None], values: tuple, places: list[int], device: t
     return start
 
 
-def _filler(value: Any, places: Iterator[int]) -> Callable[[list[int]], Any] | None:
-    """Gives `value` with addresses for its tensors, and holds none of those tensors. None if there are none."""
+def _address_filler(value: Any, indices: Iterator[int]) -> Callable[[list[int]], Any] | None:
+    """Return a function that rebuilds `value` with addresses for its tensors (not keeping them alive), if any."""
     if isinstance(value, torch.Tensor):
-        return operator.itemgetter(next(places))
+        return operator.itemgetter(next(indices))
     if not isinstance(value, tuple):
         return None
-    fillers = {position: fill for position, item in enumerate(value) if (fill := _filler(item, places))}
+    fillers = {position: fill for position, item in enumerate(value) if (fill := _address_filler(item, indices))}
     constants = [None if position in fillers else item for position, item in enumerate(value)]
 
     def filled(addresses: list[int]) -> tuple:

@@ -1,4 +1,4 @@
-"""The table gives a token 8 lanes or 32 by the batch's size, so the two must agree to the bit."""
+"""The tuned table gives a token a sub-warp or a whole warp, by batch size, so the two must agree bit for bit."""
 
 import math
 
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import serving_kernels as sk
-from serving_kernels.moe.postprocess import prepared
+from serving_kernels.moe.postprocess import checked_post
 from serving_kernels.moe.route import Rule, cuda_impl
 from tests.support import DEVICE, FLOATS, shifted
 from workbench.builtin_ops import post_process
@@ -20,7 +20,7 @@ INF, NAN = math.inf, math.nan
 
 
 def awkward_logits(experts):
-    """Rows of each kind lie beside plain ones, since four tokens share a warp. The last warp has only one."""
+    """Special rows lie next to ordinary ones, since four tokens share a warp. The last warp has only one token."""
     logits = 2 * torch.randn(41, experts)
     logits[1], logits[6], logits[11] = NAN, -INF, INF
     logits[12:16].round_()
@@ -29,7 +29,7 @@ def awkward_logits(experts):
     logits[21, 3:], logits[22, :-2], logits[23, ::5] = -INF, NAN, INF
     logits[25] = torch.arange(experts) / 64  # all the winners in one lane, or nearly
     logits[26] = logits[25].flip(0)
-    logits[29] *= 1e-41  # keys that differ by less than the least normal number
+    logits[29] *= 1e-41  # keys that differ by less than the smallest normal number
     logits[30] = 3e38 * torch.randn(experts).sign()  # and by more than the largest
     logits[33] = -logits[33].abs()
     logits[33, 5:8], logits[33, 20:] = 0.0, -0.0
@@ -37,12 +37,12 @@ def awkward_logits(experts):
 
 
 def assert_agree(logits, bias, rule, post="none", **config):
-    assert cuda_impl.suits_teams(logits.shape[1], rule, bias is not None)
+    assert cuda_impl.supports_subwarp(logits.shape[1], rule, bias is not None)
     results = []
     for lanes in (8, 32):
         torch.manual_seed(0)
         with torch.device(DEVICE):
-            steps = prepared(post_process(post, *logits.shape), logits.shape[1])
+            steps = checked_post(post_process(post, *logits.shape), logits.shape[1])
         results.append([*cuda_impl.topk_route(logits, bias, rule, steps, LANES=lanes, **config), steps.load])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
@@ -101,25 +101,25 @@ def test_a_bias_that_is_mostly_not_finite(value, finite):
     assert_agree(awkward_logits(256), bias, router_named("deepseek-v3").rule)
 
 
-@pytest.mark.parametrize("tally", [True, False])
-def test_post_processing_counts_no_token_twice(tally):
-    logits = torch.randn(1401 if DEVICE == "cuda" else 45, 64, device=DEVICE)  # a block takes several turns
-    assert_agree(logits, None, Rule(6), "all", WARPS=2, BLOCKS=1, TALLY=tally)
+@pytest.mark.parametrize("histogram", [True, False])
+def test_post_processing_counts_no_token_twice(histogram):
+    logits = torch.randn(1401 if DEVICE == "cuda" else 45, 64, device=DEVICE)  # a block loops several times
+    assert_agree(logits, None, Rule(6), "all", WARPS=2, BLOCKS=1, TALLY=histogram)
 
 
 @pytest.mark.parametrize("experts", [33, 300])
-def test_each_block_clears_a_tally_that_outnumbers_its_threads(experts):
+def test_each_block_clears_a_histogram_with_more_bins_than_threads(experts):
     logits, load = torch.randn(40, experts, device=DEVICE), torch.zeros(experts, dtype=torch.int32, device=DEVICE)
     got = cuda_impl.topk_route(logits, None, Rule(32), sk.PostProcess(load=load), WARPS=1)
     assert torch.equal(load, got.ids.flatten().bincount(minlength=experts).int())
 
 
 @pytest.mark.parametrize(("lanes", "warps", "blocks"), [(32, 1, 32), (32, 16, 2), (8, 2, 2), (8, 8, 1)])
-@pytest.mark.parametrize("each", [8, 9, 17, 35])
-def test_blocks_share_out_every_token_once(monkeypatch, each, lanes, warps, blocks):
-    processors = cuda_impl.multiprocessors(torch.device("cuda", 0)) if DEVICE == "cuda" else 5
-    monkeypatch.setattr(cuda_impl, "multiprocessors", lambda device: processors)
-    tokens = each * processors + 1
+@pytest.mark.parametrize("per_sm", [8, 9, 17, 35])
+def test_every_token_is_routed_by_exactly_one_block(monkeypatch, per_sm, lanes, warps, blocks):
+    sms = cuda_impl.multiprocessors(torch.device("cuda", 0)) if DEVICE == "cuda" else 5
+    monkeypatch.setattr(cuda_impl, "multiprocessors", lambda device: sms)
+    tokens = per_sm * sms + 1
     logits = torch.rand(tokens, 32, device=DEVICE).argsort().float()
     load = torch.zeros(32, dtype=torch.int32, device=DEVICE)
     got = cuda_impl.topk_route(
@@ -131,8 +131,8 @@ def test_blocks_share_out_every_token_once(monkeypatch, each, lanes, warps, bloc
 
 
 @pytest.mark.parametrize(("tokens", "blocks"), [(1, 1), (777, 49), (1057, 132), (3000, 264), (16384, 528)])
-def test_a_large_batch_gives_every_multiprocessor_as_many_blocks(tokens, blocks):
-    assert cuda_impl._grid(tokens, per_block=16, most_each=4, processors=132) == blocks
+def test_a_large_batch_gives_every_sm_the_same_number_of_blocks(tokens, blocks):
+    assert cuda_impl._grid(tokens, per_block=16, max_per_sm=4, sms=132) == blocks
 
 
 @pytest.mark.parametrize(
