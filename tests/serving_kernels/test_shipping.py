@@ -156,10 +156,12 @@ LAUNCHERS = {
 
 @pytest.fixture
 def ship(tmp_path, monkeypatch):
-    def imported(body):
+    def imported(body, kernels=""):
         (tmp_path / "toy").mkdir()
         (tmp_path / "toy" / "__init__.py").write_text(TOY)
-        (tmp_path / "toy" / "cuda_impl.py").write_text(TOY_LAUNCHER.format(body=textwrap.indent(body, "    ")))
+        (tmp_path / "toy" / "cuda_impl.py").write_text(
+            kernels + TOY_LAUNCHER.format(body=textwrap.indent(body, "    "))
+        )
         monkeypatch.syspath_prepend(tmp_path)
         return importlib.import_module("toy").toy, importlib.import_module("toy.cuda_impl")
 
@@ -205,3 +207,44 @@ def test_annotations_give_the_type_and_device_checks():
     ]:
         with pytest.raises(error, match=said):
             call()
+
+
+@on_cuda_kernels
+def test_a_view_that_starts_at_another_argument_is_not_taken_for_it(device, ship):
+    toy, launcher = ship("KERNEL.launch(1, 4, x[4:], x[4:], out)")
+    for _ in range(4):
+        x = torch.randn(8, device=device)
+        assert torch.equal(toy(x), 2 * x[4:])
+    assert len(launcher.calls) == 4
+
+
+TRITON_LAUNCHER = """
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+@triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 4})], key=[])
+@triton.jit
+def doubled(x, out, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, 2 * tl.load(x + i))
+
+@triton.jit
+def through_descriptor(x, out):
+    tl.store(out + tl.arange(0, 4), 2 * tl.sum(tl.reshape(x.load([0, 0]), [8, 4]), 0))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("body", "rows", "calls"),
+    [
+        ("doubled[lambda meta: (4 // meta['BLOCK'],)](x, out)", 1, 2),
+        ("through_descriptor[(1,)](TensorDescriptor.from_tensor(x, [1, 32]), out)", 8, 5),
+    ],
+)
+def test_any_launcher_may_start_triton_kernels(body, rows, calls, ship):
+    toy, launcher = ship(body, TRITON_LAUNCHER)
+    for x in [torch.randint(9, (1, 32), device="cuda").float() for _ in range(5)]:
+        assert torch.equal(toy(x), 2 * x.view(8, 4)[:rows].sum(0))
+    assert len(launcher.calls) == calls

@@ -61,6 +61,7 @@ class Launch(NamedTuple):
 
     tensors: Sequence[torch.Tensor]
     prepare: Callable[[list[int]], Start]
+    is_repeatable: bool = True
 
 
 # While the launch cache records a call, each launch adds itself to this list.

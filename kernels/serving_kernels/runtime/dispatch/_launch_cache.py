@@ -115,7 +115,7 @@ class _Recorder(LightDispatchMode):
         super().__init__()
         self.launches: list[Launch] = []
         self.allocated: list[torch.Tensor] = []
-        self.ran_torch_op = False
+        self.did_other_work = False
 
     def __enter__(self) -> "_Recorder":
         self._token = recording.set(self.launches)
@@ -129,8 +129,8 @@ class _Recorder(LightDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.name() in _ALLOCATING:
             self.allocated.append(result)
-        elif not func.is_view:
-            self.ran_torch_op = True
+        elif not (func.is_view and isinstance(result, torch.Tensor) and result.data_ptr() == args[0].data_ptr()):
+            self.did_other_work = True
         return result
 
 
@@ -170,12 +170,12 @@ def _view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _make_plan(given: Tensors, written_addresses: list[int], recorder: _Recorder, result: Any) -> _Plan | None:
     launches, allocated = recorder.launches, recorder.allocated
     tensors = [*given, *allocated]
-    if recorder.ran_torch_op or not launches or not all(t.numel() for t in tensors):
+    if recorder.did_other_work or not launches or not all(t.numel() for t in tensors):
         return None  # empty tensors are excluded because they have no address
     if not all(tensor.is_contiguous() and tensor.dim() and tensor.device == given[0].device for tensor in allocated):
         return None
     addresses = [tensor.data_ptr() for tensor in tensors]
-    if any(tensor.data_ptr() not in addresses for launch in launches for tensor in launch.tensors):
+    if not all(each.is_repeatable and all(t.data_ptr() in addresses for t in each.tensors) for each in launches):
         return None
     # Results are matched by view, not identity: torch.empty returns a different object from the one that was recorded.
     index_of = {_view_of(tensor): i for i, tensor in enumerate(tensors)}

@@ -1,6 +1,7 @@
 """Record a Triton launch on a GPU, so that its compiled kernel can be started directly the next time."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,15 +20,17 @@ def recording_launches(launches: list[Launch], device: torch.device) -> contextl
         compiled = _redirect.launch_on_gpu(kernel, *args, grid=grid, warmup=False, **kwargs)
         arguments = arguments_of(kernel, args, kwargs)
         values, grid = tuple(arguments.values()), grid(arguments) if callable(grid) else grid
-        tensors = [tensor for _, tensor in named_tensors(enumerate(values))]
-        launches.append(Launch(tensors, lambda indices: _start(compiled[(*grid, 1, 1)[:3]], values, indices, device)))
+        tensors = dict(named_tensors(enumerate(values)))
+        is_repeatable = not any(str(name).endswith(".base") for name in tensors)  # a descriptor holds its own address
+        prepare = functools.partial(_start, compiled[(*grid, 1, 1)[:3]], values, device)
+        launches.append(Launch(list(tensors.values()), prepare, is_repeatable and bool(tensors)))
 
     if triton.knobs.runtime.interpret:  # nothing is compiled then
         return contextlib.nullcontext()
     return _redirect.launches_to(_redirect.Diversion(lambda _: True, handle, runs_on_gpu=True))
 
 
-def _start(run: Callable[..., None], values: tuple, indices: list[int], device: torch.device) -> Start:
+def _start(run: Callable[..., None], values: tuple, device: torch.device, indices: list[int]) -> Start:
     fill, index = _address_filler(values, iter(indices)), device.index
     assert fill is not None
 
