@@ -1,3 +1,3 @@
-"""Write a new op from templates, and find one that was written outside the package."""
+"""Write a new op from templates, for `workbench new`."""
 
 from ._new import create, next_steps, plan_for

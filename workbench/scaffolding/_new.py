@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import importlib.util
+import json
 import keyword
 import os
 import re
@@ -18,7 +19,7 @@ from ..declaring import DECLARATION, shadowed_module
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _CONTRIB = "kernels/serving_kernels/contrib"
-_LONGEST_NAME = 32  # with which the templates' lines still fit
+_MAX_NAME_LENGTH = 32  # with a longer name, the templates' lines would be too long
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ _CHECKOUT = _Layout(
         f"{_CONTRIB}/$name/triton_impl.py": "checkout/triton_impl.py",
         "workbench/builtin_ops/$name.py": "declaration.py",
         "tests/serving_kernels/contrib/test_$name.py": "test.py",
-        "notebooks/contrib/$name.ipynb": "notebook.ipynb",
+        "notebooks/contrib/$name.ipynb": "notebook.txt",
     },
     {
         "declaration_imports": "\nfrom serving_kernels.contrib import $name as public\n"
@@ -58,7 +59,7 @@ _FOLDER = _Layout(
         "$name/triton_impl.py": "folder/triton_impl.py",
         f"$name/{DECLARATION}": "declaration.py",
         "$name/test_$name.py": "test.py",
-        "$name/$name.ipynb": "notebook.ipynb",
+        "$name/$name.ipynb": "notebook.txt",
     },
     {
         "declaration_imports": "from workbench import grid, op\n\nfrom . import public, reference, triton_impl",
@@ -69,7 +70,7 @@ _FOLDER = _Layout(
 
 @dataclass(frozen=True)
 class Plan:
-    """`files` holds the text for each path below `root`."""
+    """The files to write for a new op. `files` holds the text for each path below `root`."""
 
     name: str
     root: Path
@@ -78,16 +79,19 @@ class Plan:
 
 
 def plan_for(name: str, folder: Path | None, taken: Collection[str]) -> Plan:
-    """Without `folder`, anywhere in a checkout counts as its root. `taken` are the names of the built-in ops."""
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or len(name) > _LONGEST_NAME:
-        needed = f"up to {_LONGEST_NAME} letters, digits and underscores, starting with a letter"
+    """Check the name and render the files. `taken` holds the names of the built-in ops.
+
+    Without `folder`, the files go to the root of the checkout that we are in, or else to the current folder.
+    """
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or len(name) > _MAX_NAME_LENGTH:
+        needed = f"up to {_MAX_NAME_LENGTH} letters, digits and underscores, starting with a letter"
         raise ValueError(f"NAME is {name!r} but must be {needed}, such as rms_norm")
     if keyword.iskeyword(name):
         raise ValueError(f"NAME is {name!r}, which is a Python keyword")
     if name in taken:
         raise ValueError(f"NAME is {name!r}, which is already a built-in op")
-    around = (Path(os.path.relpath(place)) for place in (Path.cwd(), *Path.cwd().parents) if _is_checkout(place))
-    root = next(around, Path()) if folder is None else folder.expanduser()
+    checkouts = (Path(os.path.relpath(place)) for place in (Path.cwd(), *Path.cwd().parents) if _is_checkout(place))
+    root = next(checkouts, Path()) if folder is None else folder.expanduser()
     layout = _CHECKOUT if _is_checkout(root) else _FOLDER
     files = _rendered(layout, name)
     for path in (root / _filled(layout.package, name=name), *(root / path for path in files)):
@@ -103,7 +107,7 @@ def plan_for(name: str, folder: Path | None, taken: Collection[str]) -> Plan:
 
 
 def create(plan: Plan) -> list[Path]:
-    """Writes every file, or takes back what it has written."""
+    """Write all the files or, if that fails, remove those that were written."""
     with contextlib.ExitStack() as undo:
         for relative, text in plan.files.items():
             path = plan.root / relative
@@ -135,9 +139,8 @@ def next_steps(plan: Plan) -> list[str]:
 
 
 def _is_checkout(folder: Path) -> bool:
-    return all(
-        (folder / package / "__init__.py").is_file() for package in ("kernels/serving_kernels", "workbench/builtin_ops")
-    )
+    packages = "kernels/serving_kernels", "workbench/builtin_ops"
+    return all((folder / package / "__init__.py").is_file() for package in packages)
 
 
 def _template(name: str) -> str:
@@ -150,10 +153,25 @@ def _filled(text: str, **values: str) -> str:
 
 def _rendered(layout: _Layout, name: str) -> dict[Path, str]:
     imports = {key: _filled(text, name=name) for key, text in layout.imports.items()}
-    return {
-        Path(_filled(path, name=name)): _filled(_template(template), name=name, **imports)
-        for path, template in layout.files.items()
-    }
+    files = {}
+    for path, template in layout.files.items():
+        text = _filled(_template(template), name=name, **imports)
+        files[Path(_filled(path, name=name))] = _notebook(text) if path.endswith(".ipynb") else text
+    return files
+
+
+def _notebook(text: str) -> str:
+    """Convert text in which each cell starts with `# %%` or `# %% [markdown]` to a notebook's JSON."""
+    cells = []
+    for index, cell in enumerate(text.split("# %%")[1:]):
+        kind, *source = cell.rstrip().splitlines(keepends=True)
+        code: dict[str, object] = {"cell_type": "code", "execution_count": None, "outputs": []}
+        fields = {"cell_type": "markdown"} if "[markdown]" in kind else code
+        cells.append(fields | {"id": f"cell-{index:02}", "metadata": {}, "source": source})
+    kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
+    metadata = {"kernelspec": kernel, "language_info": {"name": "python"}}
+    notebook = {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}
+    return json.dumps(notebook, indent=1, sort_keys=True) + "\n"
 
 
 def _names_in(files: dict[Path, str]) -> set[str]:
