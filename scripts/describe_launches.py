@@ -95,7 +95,7 @@ def _data(op: wb.Op, case: dict[str, Any]) -> str:
     log = _Log()
     log.add(meta_inputs(op, case))
     with contextlib.suppress(TooLarge):
-        log.events.append(fingerprint(make_inputs(op, case, most_elements=2**24)))
+        log.events.append(fingerprint(make_inputs(op, case, max_elements=2**24)))
     return fingerprint(log.events)
 
 

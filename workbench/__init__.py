@@ -20,7 +20,9 @@ from .tuning import Audit, Sweep, SweepFailed
 from .views import show_source
 
 ops = _BuiltinOps()
+"""The built-in ops by name. It also finds an op that `workbench new` wrote in the current folder."""
 models = _ReadOnly(_PRESETS)
+"""The shapes of well-known mixture-of-experts models by name, for the `model` argument of the commands."""
 _register_magics()
 
 __all__ = [

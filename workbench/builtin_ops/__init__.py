@@ -9,9 +9,9 @@ from ._moe import post_process, routed_ids
 
 
 class BuiltinOps(Mapping[str, Op]):
-    """Imports an op, and with it Triton, only when it is asked for.
+    """The built-in ops by name. An op, and with it Triton, is imported only when it is looked up.
 
-    It lists the built-in ops. It also gives, by name alone, an op that `workbench new` wrote in the current folder.
+    A look-up also finds an op that `workbench new` wrote in the current folder, but iteration does not list those.
     """
 
     def __iter__(self) -> Iterator[str]:

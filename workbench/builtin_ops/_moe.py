@@ -6,7 +6,7 @@ import serving_kernels as sk
 
 
 def popularity(experts: int) -> torch.Tensor:
-    """Added to normal logits, this sends most tokens to the same few experts."""
+    """A bias per expert that, added to normally distributed logits, sends most tokens to the same few experts."""
     return 6.0 / (1 + torch.randperm(experts) / 4)
 
 
@@ -60,7 +60,7 @@ def map_and_mask(
     live_tokens: torch.Tensor,
     load: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As an engine writes it after a router of its own, whose ids it trusts."""
+    """Map and mask in torch, as an engine does after its own router, whose ids it need not validate."""
     dead = torch.arange(len(ids), device=ids.device)[:, None] >= live_tokens
     mapped = to_physical[ids]
     physical = mapped.int().masked_fill(dead, -1)

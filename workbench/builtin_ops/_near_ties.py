@@ -10,21 +10,21 @@ from serving_kernels.moe.route import Rule, reference
 
 from ..checking import assert_close
 
-# A few steps of fp32, which is what an approximate exp and a division may cost a score.
+# A few fp32 ulps, which is the error that an approximate exp and a division may add to a score.
 _NEAR = 1e-6
-# A few steps of fp64: if this is enough to change the choice, the keys were equal.
+# A few fp64 ulps. If this is enough to change the choice, the keys were equal.
 _EQUAL = 1e-15
 
 
 def compare_routings(got: dict[str, torch.Tensor], expected: dict[str, torch.Tensor], inputs: dict[str, Any]) -> None:
     logits, bias, rule, post = (inputs[name] for name in ("logits", "bias", "rule", "post"))
     logits, ids, best = logits.double(), got["logical_ids"].long(), expected["logical_ids"].long()
-    # Logits that are ranked as they are pass through no arithmetic, so there a tie is exact or none.
+    # Without a bias or groups the raw logits are ranked, so no rounding can create a near tie.
     if (bias is not None or rule.groups > 1) and not torch.equal(ids, best):
         keys = reference.ranking_keys(logits, bias, rule)
         groups = reference.group_keys(keys, rule.groups, biased=bias is not None)
         near, equal = (_wins_with_nudge(keys, groups, ids, best, rule, size) for size in (_NEAR, _EQUAL))
-        # An exact tie has a rule, and it must be kept.
+        # An exact tie must still be broken as the reference breaks it.
         best = torch.where((near & ~equal)[:, None], ids, best)
     assert_close(ids, best, name="logical_ids")
 
@@ -39,7 +39,7 @@ def compare_routings(got: dict[str, torch.Tensor], expected: dict[str, torch.Ten
 def _wins_with_nudge(
     keys: torch.Tensor, groups: torch.Tensor, ids: torch.Tensor, best: torch.Tensor, rule: Rule, size: float
 ) -> torch.Tensor:
-    """For each row, whether `ids` is the right choice once each of its keys gains `size` (relative) on the next."""
+    """For each row, whether `ids` is the right choice if each of its keys gains a relative `size` on the next."""
     experts = keys.shape[1]
     inside = ids.clamp(0, experts - 1)
     step = size * keys.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)

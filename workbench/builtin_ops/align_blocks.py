@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import serving_kernels as sk
 from serving_kernels.moe import align
@@ -12,8 +13,6 @@ from serving_kernels.tooling import cdiv
 
 from ..declaring import grid, op
 from ._moe import routed_ids
-
-Tensor = torch.Tensor
 
 
 def inputs(
@@ -59,7 +58,7 @@ align_blocks.impl(
 
 
 def _in_our_order(peer: Callable[..., Any], ids: Tensor, num_experts: int, block_size: int) -> sk.Alignment:
-    """It promises no order within an expert, and nothing past the count."""
+    """Sort the peer's result. It leaves the order within an expert, and everything past the count, unspecified."""
     slots, experts, count = peer(ids=ids, num_experts=num_experts, block_size=block_size)
     ours, filler = empty_alignment(ids, num_experts, block_size), ids.numel()
     places = torch.arange(len(ours.slots), device=ids.device)
@@ -74,7 +73,7 @@ def _in_our_order(peer: Callable[..., Any], ids: Tensor, num_experts: int, block
 def sgl_kernel(ids: Tensor, num_experts: int, block_size: int) -> tuple[Tensor, ...]:
     import sgl_kernel
 
-    # The sizes that SGLang gives it. Its first bucket is for id -1.
+    # These are the buffer sizes that SGLang passes. The kernel's first bucket is for id -1.
     buckets, count = num_experts + 1, ids.numel()
     places = cdiv(count * block_size if count < buckets else count + buckets * (block_size - 1), 4) * 4
     sizes = (places, cdiv(places, block_size), 1, buckets + 1)

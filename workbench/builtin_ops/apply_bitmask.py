@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import serving_kernels as sk
 from serving_kernels.grammar import bitmask as public
 from serving_kernels.grammar.bitmask import cuda_impl, reference, triton_impl
 
 from ..declaring import Unsupported, grid, op
-
-Tensor = torch.Tensor
 
 
 @functools.cache
@@ -35,7 +34,7 @@ def inputs(
     flat: bool = False,
     finite: bool = True,
 ) -> dict[str, Any]:
-    """`padding` widens the logits past the vocabulary, `picked` passes indices, and `flat` one 1-D row."""
+    """`padding` widens the logits past the vocabulary, `picked` passes row indices, and `flat` passes a 1-D row."""
     logits, words = torch.randn(rows, vocab + padding, dtype=dtype), math.ceil(vocab / 32)
     if masks == "json":
         recorded = _json_masks(words)
@@ -53,7 +52,7 @@ def inputs(
 
 
 def nbytes(logits: Tensor, bitmask: Tensor, vocab_size: int, indices: Tensor | None) -> int:
-    """The mask in, and the banned logits out. Allowed ones need not move."""
+    """The mask is read and the banned logits are written. Allowed logits need not be touched."""
     marks = torch.zeros_like(logits)
     reference.apply_bitmask(marks, bitmask, vocab_size, indices)
     return (bitmask if indices is None else bitmask[indices]).nbytes + int(marks.count_nonzero()) * logits.itemsize

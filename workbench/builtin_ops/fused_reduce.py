@@ -1,17 +1,16 @@
-"""`sum_reduce` with weights, ids, rows or a shared expert, which has kernels of its own: cases, spaces and peers."""
+"""`fused_reduce`, which is `sum_reduce` with weights, ids, rows or a shared expert: its cases, spaces and peers."""
 
 import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import serving_kernels as sk
 from serving_kernels.moe import fused_reduce as public
 from serving_kernels.moe.fused_reduce import cuda_impl, reference, triton_impl
 
 from ..declaring import Unsupported, grid, op
-
-Tensor = torch.Tensor
 
 
 def inputs(
@@ -25,7 +24,7 @@ def inputs(
     shared: bool = False,
     scale: float = 1.0,
 ) -> dict[str, Any]:
-    """`absent` is each slot's chance of having id -1, and then it holds NaN. With `permuted`, slots go by `rows`."""
+    """`absent` is the chance that a slot has id -1 and holds NaN. With `permuted`, slots are found through `rows`."""
     x, ids, rows = torch.randn(tokens, top_k, hidden, dtype=dtype), None, None
     if absent:
         ids = torch.where(torch.rand(tokens, top_k) < absent, -1, torch.arange(top_k)).int()
@@ -37,7 +36,7 @@ def inputs(
         "x": x,
         "out": torch.empty(tokens, hidden, dtype=dtype),
         "scale": scale,
-        # The peer that takes rows takes weights only in the activations' type.
+        # The peer that supports `rows` accepts weights only in the activations' dtype.
         "weights": torch.rand(tokens, top_k, dtype=dtype if permuted else torch.float32) if weighted else None,
         "ids": ids,
         "rows": rows,
@@ -46,7 +45,7 @@ def inputs(
 
 
 def nbytes(x: Tensor, out: Tensor, ids: Tensor | None, shared: Tensor | None, **others: Any) -> int:
-    """The present slots and the shared expert in, and the sums out."""
+    """The present slots and the shared expert are read, and the sums are written."""
     slots = x.nbytes if ids is None else int((ids >= 0).sum()) * x.shape[-1] * x.itemsize
     return slots + out.nbytes * (1 if shared is None else 2)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import serving_kernels as sk
 from serving_kernels.grammar import argmax
@@ -14,8 +15,6 @@ from serving_kernels.grammar.bitmask.reference import banned_tokens
 from ..checking import assert_close
 from ..declaring import Impl, grid, op
 from . import apply_bitmask as masking
-
-Tensor = torch.Tensor
 
 
 def inputs(
@@ -35,17 +34,17 @@ def inputs(
 
 
 def eager(logits: Tensor, bitmask: Tensor, vocab_size: int) -> Tensor:
-    """With no care for a row that allows nothing."""
+    """Ignores the case of a row that allows no token."""
     return logits[:, :vocab_size].masked_fill(banned_tokens(bitmask, vocab_size), -math.inf).argmax(1)
 
 
 def nbytes(logits: Tensor, bitmask: Tensor, vocab_size: int) -> int:
-    """The mask and the allowed logits in."""
+    """The mask and the allowed logits are read."""
     return bitmask.nbytes + int((~banned_tokens(bitmask, vocab_size)).sum()) * logits.itemsize
 
 
 def compare(got: dict[str, Tensor], expected: dict[str, Tensor], inputs: dict[str, Any]) -> None:
-    """The very token: an equally good one is wrong."""
+    """The token must be the same. Another token with an equal logit is wrong."""
     assert_close(got["result"], expected["result"])
 
 

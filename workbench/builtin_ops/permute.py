@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import serving_kernels as sk
 from serving_kernels.moe import permute as public
@@ -12,8 +13,6 @@ from serving_kernels.moe.permute import cuda_impl, reference, triton_impl
 from ..checking import assert_close
 from ..declaring import grid, op
 from ._moe import routed_ids
-
-Tensor = torch.Tensor
 
 
 def inputs(
@@ -29,14 +28,14 @@ def inputs(
 
 
 def compare(got: dict[str, Tensor], expected: dict[str, Tensor], inputs: dict[str, Any]) -> None:
-    """Exactly, but for the rows past the last expert's."""
+    """Compare exactly, ignoring the unused rows after the last expert's."""
     used = int(expected["offsets"][-1])
     for name, rows in (("offsets", None), ("rows", None), ("hidden", used)):
         assert_close(got[name][:rows], expected[name][:rows], rtol=0, atol=0, name=name)
 
 
 def nbytes(hidden: Tensor, ids: Tensor, num_experts: int) -> int:
-    """Each token in once, and out once for each of its slots."""
+    """Each token is read once, and written once for each of its slots."""
     return hidden.nbytes * (1 + ids.shape[1]) + 2 * ids.nbytes
 
 
@@ -72,7 +71,7 @@ permute.impl(
 
 
 def _in_our_order(peer: Callable[..., Any], hidden: Tensor, ids: Tensor, num_experts: int) -> sk.Permutation:
-    """It promises no order within an expert."""
+    """Sort the peer's result, whose order within an expert is unspecified."""
     permuted, offsets, rows = peer(hidden=hidden, ids=ids, num_experts=num_experts)
     slots = ids.flatten().argsort(stable=True)
     ascending = rows[(ids.flatten().long() * len(rows) + rows).argsort()]

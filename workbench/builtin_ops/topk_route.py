@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import serving_kernels as sk
 from serving_kernels.moe import route
@@ -18,7 +19,6 @@ from ..model_shapes import RouterName, router_named
 from ._moe import counts_load, is_map_and_mask, map_and_mask, popularity, post_process
 from ._near_ties import compare_routings
 
-Tensor = torch.Tensor
 _SIZES = [1, 64, 512, 4096, 16384]
 
 
@@ -52,7 +52,7 @@ def inputs(
 
 
 def eager(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> sk.Routing:
-    """As a model's own code does it: `torch.topk`, and no care for ties or NaN."""
+    """Route as a model's own code does: with `torch.topk`, and without handling ties or NaN."""
     z = logits.float()
     scores = (
         z.softmax(-1)
@@ -83,7 +83,7 @@ def _finish(
 
 
 def nbytes(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) -> int:
-    """The logits and bias in, and a weight and an id out for each slot."""
+    """The logits and the bias are read, and a weight and an id are written for each slot."""
     return logits.nbytes + (0 if bias is None else bias.nbytes) + len(logits) * (rule.top_k + post.shared_experts) * 8
 
 
@@ -92,7 +92,7 @@ topk_route = op(
     writes=["post.load"],
     cases=grid(model=["deepseek-v3", "kimi-k2", "qwen3", "qwen3-next"], tokens=_SIZES)
     + grid(post="map+mask", tokens=_SIZES)
-    + grid(post="map+mask+count", values="skewed", tokens=_SIZES),  # the hard case for counters
+    + grid(post="map+mask+count", values="skewed", tokens=_SIZES),  # the worst case for contention on the load counters
     checks=[
         {"tokens": 0},
         *grid(tokens=5, model=["deepseek-v3", "qwen3"], values=["tied", "non-finite"]),
@@ -116,15 +116,15 @@ def auto(logits: Tensor, bias: Tensor | None, rule: Rule, post: sk.PostProcess) 
 def _worth_trying(tokens: int, model: str, post: str, WARPS: int, BLOCKS: int, TALLY: bool, LANES: int) -> bool:
     if not (TALLY or counts_load(post)):
         return False
-    # Every block adds to every counter. With more blocks, the time swings by a quarter with the counters' address.
+    # Every block adds to every counter. With more blocks, the time varies by a quarter with the counters' address.
     if counts_load(post) and tokens > 2048 and BLOCKS > 2:
         return False
     if LANES == 32:
         return WARPS * BLOCKS in (32, 64)  # a multiprocessor holds up to 64 warps
-    # Teams need more registers, so fewer warps fit, and they pay only once the GPU is full.
+    # Sub-warps need more registers, so fewer warps fit, and they pay off only once the GPU is full.
     experts, biased, rule = router_named(model)
-    fits = WARPS * BLOCKS in (16, 32, 64) and 2 <= WARPS <= cuda_impl.most_warps(experts, rule.groups, LANES)
-    return fits and tokens > 2048 and cuda_impl.suits_teams(experts, rule, biased)
+    fits = WARPS * BLOCKS in (16, 32, 64) and 2 <= WARPS <= cuda_impl.max_warps(experts, rule.groups, LANES)
+    return fits and tokens > 2048 and cuda_impl.supports_subwarp(experts, rule, biased)
 
 
 topk_route.impl(

@@ -1,6 +1,6 @@
 """Decide whether an implementation computes what its reference does."""
 
-from ._check import TIMEOUT, Runner, check_case, compile_ahead, run_check, small_cases_in
+from ._check import TIMEOUT, check_case, compile_ahead, run_check, small_cases_in
 from ._checker import Checker
 from ._comparison import assert_close
 from ._expectation import Expectation

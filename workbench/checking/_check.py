@@ -1,24 +1,23 @@
-"""Run every case past every implementation, and stop at the first fault."""
+"""Run a check from the parent process: every implementation on every case, up to the first mismatch."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 
 import torch
 
 from ..common import Progress
 from ..declaring import Case, Config, Impl, plain
-from ..isolation import CompilePool, InProcess, Worker, WorkerLost
+from ..isolation import AnyWorker, CompilePool, WorkerLost, make_worker
 from ._checker import Checker
 from ._mismatch import Mismatch
 from ._report import CheckReport, Outcome
 
-Runner = Worker | InProcess
-
-# Generous, since it covers a first compile. It is there to end a kernel that never would.
+# Seconds. The limit is generous because it covers a first compile, and it is only there to end a kernel that hangs.
 TIMEOUT = 300.0
 
 
 def check_case(
-    runner: Runner,
+    worker: AnyWorker,
     name: str,
     case: Case,
     config: Config,
@@ -27,26 +26,28 @@ def check_case(
     limited: bool = False,
     timeout: float = TIMEOUT,
 ) -> Outcome:
-    """`Checker.check_case`, from outside the worker."""
-    runner.call("prepare", case)
+    """Call `Checker.check_case` in the worker."""
+    worker.call("prepare", case)
     try:
-        return runner.call("check_case", name, case, config, thorough, limited, timeout=timeout)
+        return worker.call("check_case", name, case, config, thorough, limited, timeout=timeout)
     except Mismatch as mismatch:
-        if mismatch.out_of_bounds:  # and perhaps further than the guard bands
-            runner.discard()
+        if mismatch.out_of_bounds:  # the write may have gone beyond the guard bands
+            worker.discard()
         raise
 
 
-def small_cases_in(runner: Runner, cases: list[Case]) -> list[Case]:
-    """Asked of the worker: making inputs seeds the process's generators, which a notebook may be using meanwhile."""
-    return [cases[position] for position in runner.call("small_positions", cases)]
+def small_cases_in(worker: AnyWorker, cases: list[Case]) -> list[Case]:
+    """Run `small_cases` in the worker. Making inputs seeds the random generators, which a notebook may be using."""
+    return [cases[position] for position in worker.call("small_case_indices", cases)]
 
 
-def compile_ahead(runner: Runner, pool: CompilePool, due: Sequence[tuple[Case, Sequence[tuple[str, Config]]]]) -> None:
-    """For a thorough check, in which each layout may need its own code."""
+def compile_ahead(
+    worker: AnyWorker, pool: CompilePool, due: Sequence[tuple[Case, Sequence[tuple[str, Config]]]]
+) -> None:
+    """Compile each (name, config) for every layout of its case, since each layout may need different code."""
     launches = []
     for case, candidates in due:
-        layouts, incumbents = runner.call("outline", case, True)
+        layouts, incumbents = worker.call("compile_inputs", case, True)
         launches += [(name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts]
     pool.compile(launches, TIMEOUT)
 
@@ -55,60 +56,46 @@ def run_check(
     impls: list[Impl],
     cases: list[Case],
     config: Config,
-    saved: dict[str, torch.Tensor] | None,
+    progress: Progress,
+    *,
     isolate: bool,
     thorough: bool,
-    progress: Progress,
+    saved: dict[str, torch.Tensor] | None = None,
     timeout: float = TIMEOUT,
 ) -> CheckReport:
-    op, on_gpu = impls[0].op, torch.cuda.is_available()
-    checker = Checker(impls, saved)
-    with Worker(checker) if isolate else InProcess(checker) as runner:
-        machine = runner.call("machine")
-        runnable = cases if on_gpu or saved else small_cases_in(runner, cases)
-        outcomes = [
-            Outcome(impl.name, plain(case), "too large") for case in cases if case not in runnable for impl in impls
-        ]
+    on_gpu = torch.cuda.is_available()
+    with make_worker(Checker(impls, saved), isolate) as worker:
+        machine = worker.call("machine")
+        runnable = cases if on_gpu or saved else small_cases_in(worker, cases)
+        skipped = [case for case in cases if case not in runnable]
+        outcomes = [Outcome(impl.name, plain(case), "too large") for case in skipped for impl in impls]
 
         def run(impl: Impl, case: Case, limited: bool) -> Outcome:
             try:
-                return check_case(runner, impl.name, case, config, thorough=thorough, limited=limited, timeout=timeout)
+                return check_case(worker, impl.name, case, config, thorough=thorough, limited=limited, timeout=timeout)
             except WorkerLost as lost:
-                raise Mismatch(
-                    str(lost), impl=impl.name, case=plain(case), config=plain(impl.defaults | config)
-                ) from None
+                full_config = plain(impl.defaults | config)
+                raise Mismatch(str(lost), impl=impl.name, case=plain(case), config=full_config) from None
+
+        def with_status(impl: Impl, *statuses: str) -> list[Case]:
+            found = [outcome.case for outcome in outcomes if outcome.impl == impl.name and outcome.status in statuses]
+            return [case for case in runnable if plain(case) in found]
 
         if isolate and on_gpu and len(runnable) > 4:
             own = [impl for impl in impls if not impl.is_peer]
             with CompilePool(own, machine.arch) as pool:
-                compile_ahead(runner, pool, [(case, [(impl.name, config) for impl in own]) for case in runnable])
+                compile_ahead(worker, pool, [(case, [(impl.name, config) for impl in own]) for case in runnable])
         progress.expect(len(runnable) * len(impls))
-        for case in runnable:
-            for impl in impls:
-                outcomes.append(run(impl, case, limited=not on_gpu))
-                progress.advance()
+        for case, impl in itertools.product(runnable, impls):
+            outcomes.append(run(impl, case, limited=not on_gpu))
+            progress.advance()
         if not on_gpu:
             for impl in impls:
-                _finish_on_cpu(runner, impl, runnable, config, outcomes, run)
-    return CheckReport(op.name, machine.card, outcomes)
-
-
-def _finish_on_cpu(
-    runner: Runner,
-    impl: Impl,
-    cases: list[Case],
-    config: Config,
-    outcomes: list[Outcome],
-    run: Callable[[Impl, Case, bool], Outcome],
-) -> None:
-    """Run one case however long it takes, if none was small enough, and see that the kernel compiles."""
-
-    def with_status(*statuses: str) -> list[Case]:
-        found = [outcome.case for outcome in outcomes if outcome.impl == impl.name and outcome.status in statuses]
-        return [case for case in cases if plain(case) in found]
-
-    if not with_status("passed", "compiled") and (skipped := with_status("too large")):
-        outcomes.remove(Outcome(impl.name, plain(skipped[0]), "too large"))
-        outcomes.append(run(impl, skipped[0], False))
-    if not impl.is_peer and (passed := with_status("passed")):
-        runner.call("compile", impl.name, passed[0], config)
+                # If no case was small enough for the interpreter, run one however long it takes.
+                if not with_status(impl, "passed", "compiled") and (too_large := with_status(impl, "too large")):
+                    outcomes.remove(Outcome(impl.name, plain(too_large[0]), "too large"))
+                    outcomes.append(run(impl, too_large[0], limited=False))
+                # A kernel that passes in the interpreter must also compile.
+                if not impl.is_peer and (passed := with_status(impl, "passed")):
+                    worker.call("compile", impl.name, passed[0], config)
+    return CheckReport(impls[0].op.name, machine.card, outcomes)

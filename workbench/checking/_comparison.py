@@ -2,15 +2,15 @@
 
 import torch
 
-from ..declaring import poison_for
+from ..declaring import marker_value
 from ._mismatch import Mismatch, at_elements
 
-# What fp32 arithmetic may lose, in a long sum or an approximate exp, as a share of a typical element.
+# The error that fp32 arithmetic may make in a long sum or an approximate exp, relative to a typical element.
 _FP32_ERROR = 1e-5
 _FP64_ERROR = 1e-12
-_SHORTEST_TELLING_ROW = 16
-# A comparison makes several float64 copies of what it looks at.
-_MOST_ELEMENTS_AT_ONCE = 2**25
+_MIN_ROW_LENGTH = 16  # a shorter row has too few elements to estimate a typical magnitude
+# A comparison makes several float64 copies, so a large tensor is compared in blocks.
+_MAX_ELEMENTS_AT_ONCE = 2**25
 
 
 def assert_close(
@@ -24,7 +24,7 @@ def assert_close(
     """Raise `Mismatch` unless `got` equals `expected`, which may be of higher precision.
 
     Integers, infinities and NaNs must match exactly. A float may be off by `rtol` of its value plus `atol`.
-    By default those are one step of its dtype (1e-5 at least), and 1e-5 of a typical element of the row.
+    By default those are the epsilon of its dtype (at least 1e-5), and 1e-5 of a typical element of the row.
     """
     if got.shape != expected.shape:
         raise Mismatch(f"{name} has shape {list(got.shape)} but should have {list(expected.shape)}", output=name)
@@ -42,10 +42,10 @@ def wrong_elements(
         return wrong_elements(torch.view_as_real(got), torch.view_as_real(expected), rtol, atol).any(-1)
     if not got.is_floating_point():
         return got != expected
-    if got.numel() <= _MOST_ELEMENTS_AT_ONCE or got.shape[-1] < _SHORTEST_TELLING_ROW:
+    if got.numel() <= _MAX_ELEMENTS_AT_ONCE or got.shape[-1] < _MIN_ROW_LENGTH:
         return _wrong_floats(got, expected, rtol, atol)
     width = got.shape[-1]
-    blocks = (t.reshape(-1, width).split(max(1, _MOST_ELEMENTS_AT_ONCE // width)) for t in (got, expected))
+    blocks = (t.reshape(-1, width).split(max(1, _MAX_ELEMENTS_AT_ONCE // width)) for t in (got, expected))
     return torch.cat([_wrong_floats(a, b, rtol, atol) for a, b in zip(*blocks, strict=True)]).view(got.shape)
 
 
@@ -60,12 +60,12 @@ def _wrong_floats(got: torch.Tensor, expected: torch.Tensor, rtol: float | None,
 
 
 def _typical(size: torch.Tensor) -> torch.Tensor:
-    """The size of a row's ordinary elements, which is the scale of what cancellation may lose.
+    """The typical magnitude of each row's elements, which is the scale of the error that cancellation may cause.
 
-    A geometric mean, so that an outlier does not excuse its neighbours; and without the largest value,
-    which may be a mask's -1e9 many times over. A short row says too little, and then all rows count.
+    It is a geometric mean, so that an outlier does not loosen the tolerance of its neighbours. It leaves out the
+    largest value, which may be a mask's -1e9 repeated many times. Short rows are pooled into one.
     """
-    rows = size if size.dim() and size.shape[-1] >= _SHORTEST_TELLING_ROW else size.reshape(1, -1)
+    rows = size if size.dim() and size.shape[-1] >= _MIN_ROW_LENGTH else size.reshape(1, -1)
     if not rows.numel():
         return size
     ordinary = (rows > 0) & (rows < 0.99 * rows.amax(-1, keepdim=True))
@@ -81,8 +81,11 @@ def raise_if_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: 
 
 def _hint(got: torch.Tensor, expected: torch.Tensor) -> str:
     for second in (False, True):
-        if got.dtype != torch.bool and same_elements(got, got.new_tensor(poison_for(got.dtype, second))).all():
-            return " and hold the poison: never written, or computed from memory that was not"
+        if got.dtype != torch.bool and same_elements(got, got.new_tensor(marker_value(got.dtype, second))).all():
+            return (
+                ": they were never written (they still hold the marker that the check put there), "
+                "or were computed from unwritten memory"
+            )
     if got.is_floating_point() and len(got) > 3:
         ratios = got.double() / expected.double()
         factor = float(ratios.median())

@@ -1,13 +1,14 @@
-"""What the reference says about one set of inputs."""
+"""Compute the reference's outputs for one set of inputs, and compare an implementation's outputs with them."""
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..common import bits, is_out_of_memory, map_distinct, tensors_in
-from ..declaring import Inputs, Op, poison_for
+from ..declaring import Inputs, Op, marker_value
 from ._comparison import raise_if_wrong, same_elements, wrong_elements
 from ._mismatch import Mismatch
 from ._top_k import TopKCalls
@@ -16,9 +17,9 @@ Outputs = dict[str, torch.Tensor]
 
 
 def _returned(result: Any, written: Outputs) -> Outputs:
-    """A named tuple's or dict's go by their own names, and any other is `result` or `result[i]`.
+    """Name the returned tensors: by the fields of a named tuple or dict, or else as `result` or `result[i]`.
 
-    Returning a written argument is a convenience, and adds no output.
+    A written argument that is also returned does not count as another output.
     """
     result = _numbers_as_tensors(result)
     tensors = tensors_in(result, "" if isinstance(result, dict) or hasattr(result, "_fields") else "result")
@@ -48,19 +49,19 @@ class Expectation:
     def __init__(self, op: Op, inputs: Inputs) -> None:
         self.op, self.inputs = op, inputs
         self.written = list(_written(op, inputs))
-        self._refuse_overlap()
+        self._check_no_overlap()
         scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), inputs)
         self.native = self._reference(scratch)
         self.returned = [name for name in self.native if name not in self.written]
-        self._refuse_undeclared_writes(scratch)
+        self._check_writes_declared(scratch)
         if not self.native:
             raise ValueError(f"{op.name} returns no tensor and writes none: list its outputs in writes=[...]")
 
-        # Written, and not read first: these are poisoned. The others are updated in place.
+        # These are written without being read, so a run starts with markers in them. The rest are updated in place.
         self.overwritten = [name for name in self.written if self._ignores_contents(name)]
         self.precise = self.native
         self._top_k = TopKCalls()
-        with contextlib.suppress(RuntimeError, TypeError), self._top_k:  # a reference that is tied to its dtypes
+        with contextlib.suppress(RuntimeError, TypeError), self._top_k:  # the reference may not accept float64
             wide = self._reference(map_distinct(_widened, inputs))
             if {k: t.shape for k, t in wide.items()} == {k: t.shape for k, t in self.native.items()}:
                 self.precise = wide
@@ -69,8 +70,8 @@ class Expectation:
         written = _written(self.op, inputs)
         return _returned(self.op.reference(**inputs), written) | written
 
-    def _refuse_overlap(self) -> None:
-        """The trials give each tensor memory of its own, which would hide what the overlap does."""
+    def _check_no_overlap(self) -> None:
+        """The check gives each tensor its own memory, which would hide the effect of an overlap."""
         tensors = tensors_in(self.inputs)
         for name, (other, view) in itertools.product(self.written, tensors.items()):
             output = tensors[name]
@@ -78,11 +79,10 @@ class Expectation:
                 marks = torch.zeros(output.untyped_storage().nbytes(), dtype=torch.bool, device=output.device)
                 _bytes_of(output, marks).fill_(True)
                 if _bytes_of(view, marks).any():
-                    raise ValueError(
-                        f"{name} is written and overlaps {other}: pass one tensor for both, or separate them"
-                    )
+                    advice = "pass one tensor for both, or separate them"
+                    raise ValueError(f"{name} is written and overlaps {other}: {advice}")
 
-    def _refuse_undeclared_writes(self, after: Inputs) -> None:
+    def _check_writes_declared(self, after: Inputs) -> None:
         before = tensors_in(self.inputs)
         outputs = {id(before[name]) for name in self.written}
         for path, tensor in tensors_in(after).items():
@@ -94,25 +94,25 @@ class Expectation:
             scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), self.inputs)
             tensor = tensors_in(scratch)[name]
             if not tensor.is_floating_point() and not _holds_one_value(tensor):
-                return False  # may be indices, and poison would send the reference out of bounds
-            tensor.fill_(poison_for(tensor.dtype, second))
+                return False  # it may hold indices, and the marker would send the reference out of bounds
+            tensor.fill_(marker_value(tensor.dtype, second))
             try:
                 outputs = self._reference(scratch)
             except (RuntimeError, IndexError) as error:
-                if is_out_of_memory(error):  # or the check would go on without poison
+                if is_out_of_memory(error):  # or the check would silently go on without markers
                     raise
                 return False
             if not all(same_elements(outputs[k], expected).all() for k, expected in self.native.items()):
                 return False
         return True
 
-    def poison(self, inputs: Inputs, second: bool = False) -> None:
+    def mark_outputs(self, inputs: Inputs, second: bool = False) -> None:
         tensors = tensors_in(inputs)
         for name in self.overwritten:
-            tensors[name].fill_(poison_for(tensors[name].dtype, second))
+            tensors[name].fill_(marker_value(tensors[name].dtype, second))
 
     def outputs(self, inputs: Inputs, result: Any) -> Outputs:
-        """An implementation's outputs under the reference's names. A plain tuple may stand for a named one."""
+        """Collect an implementation's outputs under the reference's names. A plain tuple may replace a named one."""
         written = _written(self.op, inputs)
         returned = _returned(result, written) if self.returned else {}
         if len(returned) != len(self.returned):
@@ -127,7 +127,7 @@ class Expectation:
             if found != needed:
                 raise Mismatch(f"{name} is {found} but should be {needed}", output=name)
         if self.op.compare is not None:
-            self._compare_as_declared(got)
+            self._compare_with(self.op.compare, got)
             return
         for name, native in self.native.items():
             differs = ~same_elements(got[name], native)
@@ -135,13 +135,12 @@ class Expectation:
                 precise = self.precise[name]
                 wrong = differs & wrong_elements(got[name], precise, self.op.rtol, self.op.atol)
                 if not native.is_floating_point():
-                    wrong &= ~self._top_k.as_good(got[name], precise)
+                    wrong &= ~self._top_k.equivalent(got[name], precise)
                 raise_if_wrong(name, wrong, got[name], precise)
 
-    def _compare_as_declared(self, got: Outputs) -> None:
-        assert self.op.compare is not None
+    def _compare_with(self, compare: Callable[..., Any], got: Outputs) -> None:
         try:
-            verdict = self.op.compare(got, self.precise, self.inputs)
+            verdict = compare(got, self.precise, self.inputs)
         except Mismatch:
             raise
         except AssertionError as error:

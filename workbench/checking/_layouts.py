@@ -12,7 +12,7 @@ from ..declaring import Inputs, Op
 from ._mismatch import Mismatch, at_elements
 
 AS_GIVEN = "as given"
-# For each layout: elements added to the rows of the n-th tensor, and to every tensor's start.
+# For each layout: the padding of the n-th tensor's rows, and the shift of every tensor's start, in elements.
 # The padding differs between tensors, to catch a kernel that uses one's stride for another.
 LAYOUTS: dict[str, tuple[Callable[[int], int], int]] = {
     AS_GIVEN: (lambda n: 0, 0),
@@ -20,7 +20,7 @@ LAYOUTS: dict[str, tuple[Callable[[int], int], int]] = {
     "odd row strides": (lambda n: 2 * n + 1, 0),
     "misaligned storage": (lambda n: 0, 1),
 }
-_GUARD = 4096  # elements on either side; a multiple of any alignment
+_GUARD_ELEMENTS = 4096  # on either side of a tensor; a multiple of any alignment
 
 
 def _geometry(tensor: torch.Tensor, layout: str, position: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
@@ -31,11 +31,11 @@ def _geometry(tensor: torch.Tensor, layout: str, position: int) -> tuple[tuple[i
         for size in reversed(shape[1:]):
             steps.append(steps[-1] * size + padding(position))
         strides = tuple(reversed(steps))
-    return shape, strides, _GUARD + int(tensor.storage_offset()) % 256 + shift
+    return shape, strides, _GUARD_ELEMENTS + int(tensor.storage_offset()) % 256 + shift
 
 
-def stand_ins(inputs: Inputs, layout: str) -> Inputs:
-    """Tensors without memory, for which a launcher compiles the same code as for `Guarded` ones."""
+def meta_arguments(inputs: Inputs, layout: str) -> Inputs:
+    """Make meta tensors for which a launcher compiles the same code as for `GuardedInputs` in that layout."""
     positions = itertools.count()
     return map_distinct(lambda _, t: meta_tensor(*_geometry(t, layout, next(positions)), t.dtype), inputs)
 
@@ -43,9 +43,9 @@ def stand_ins(inputs: Inputs, layout: str) -> Inputs:
 class _Buffer:
     def __init__(self, tensor: torch.Tensor, layout: str, position: int, written: bool) -> None:
         self.geometry = shape, strides, offset = _geometry(tensor, layout, position)
-        self.memory = tensor.new_empty(offset + span(shape, strides) + _GUARD)
-        # NaN around inputs, so that reading it spoils the result. Around outputs a different pattern, so
-        # that copying from one guard band to another shows.
+        self.memory = tensor.new_empty(offset + span(shape, strides) + _GUARD_ELEMENTS)
+        # Inputs are surrounded by NaN, so that reading a guard band corrupts the result. Outputs get a different
+        # pattern, so that a copy from one guard band to another is detected.
         self.memory.view(torch.uint8).fill_(0xFF if tensor.is_floating_point() and not written else 0xA5)
         self.tensor, self.written = self.memory.as_strided(*self.geometry), written
         self.fill(tensor)
@@ -69,15 +69,12 @@ class _Buffer:
             shape, strides, offset = self.geometry
             first, length = int(changed.nonzero()[0]) - offset, span(shape, strides)
             place = "before its start" if first < 0 else "past its end" if first >= length else "between its rows"
-            raise Mismatch(
-                f"{int(changed.sum())} elements outside {name} were overwritten, first {place}, at offset {first}",
-                output=name,
-                out_of_bounds=True,
-            )
+            problem = f"{int(changed.sum())} elements outside {name} were overwritten, first {place}, at offset {first}"
+            raise Mismatch(problem, output=name, out_of_bounds=True)
 
 
-class Guarded:
-    """`inputs` holds the copies. Change them through `fill`, then `seal` before a run and `verify` after."""
+class GuardedInputs:
+    """Holds the copies in `inputs`. Change them with `fill`, then call `snapshot` before a run and `verify` after."""
 
     def __init__(self, op: Op, inputs: Inputs, layout: str) -> None:
         self._buffers: dict[str, _Buffer] = {}
@@ -95,8 +92,8 @@ class Guarded:
         for path, buffer in self._buffers.items():
             buffer.fill(sources[path])
 
-    def seal(self) -> None:
-        self._before.clear()  # so that its memory is used again
+    def snapshot(self) -> None:
+        self._before.clear()  # frees the old snapshot before the new one is allocated
         self._before = {path: bits(buffer.memory).clone() for path, buffer in self._buffers.items()}
 
     def verify(self) -> None:

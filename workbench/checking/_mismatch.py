@@ -1,4 +1,4 @@
-"""A wrong result: where it is, and what shape the errors have."""
+"""The error for a wrong result, which says where the wrong elements are and what pattern they form."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..common import perform
+from ..common import dispatch
 
 _MAP_SIZE = (12, 64)
 
 
 @dataclass(eq=False)
 class Mismatch(AssertionError):
-    """An implementation differs from its reference, writes where it must not, or takes its process down.
+    """Raised when an implementation differs from its reference, writes where it must not, or crashes its process.
 
-    `variant` is the trial that failed, such as "padded rows". Where elements are wrong, `index` is the
-    first, `pattern` says how they lie, and `error_map` holds the share that is wrong in each patch of
-    the output, seen as rows by its last dimension.
+    `variant` names the run that failed, such as "padded rows". If elements are wrong, `index` is the first of them and
+    `pattern` describes where they lie. `error_map` holds the fraction that is wrong in each patch of the output, viewed
+    as a matrix whose columns are the last dimension.
     """
 
     problem: str
@@ -32,26 +32,26 @@ class Mismatch(AssertionError):
     variant: str | None = None
     out_of_bounds: bool = False
 
-    _explains_itself = True
+    _hides_traceback = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mismatch, (self.problem,), vars(self)
 
     def __str__(self) -> str:
-        return perform("text", self)
+        return dispatch("text", self)
 
     def plot(self) -> Any:
-        """The error map as a plotly figure."""
-        return perform("plot", self)
+        """Draw the error map as a plotly figure."""
+        return dispatch("plot", self)
 
 
 def at_elements(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, hint: str = "") -> Mismatch:
     first = wrong.flatten().to(torch.uint8).argmax()
     index = tuple(int(i) for i in torch.unravel_index(first.cpu(), wrong.shape)) if wrong.dim() else ()
     matrix = wrong.reshape(-1, wrong.shape[-1] if wrong.dim() else 1)
-    size = tuple(min(actual, most) for actual, most in zip(matrix.shape, _MAP_SIZE, strict=True))
+    size = tuple(min(actual, limit) for actual, limit in zip(matrix.shape, _MAP_SIZE, strict=True))
     return Mismatch(
-        f"{name}{list(index)} is {_shown(got[index])} but should be {_shown(expected[index])}; "
+        f"{name}{list(index)} is {_formatted(got[index])} but should be {_formatted(expected[index])}; "
         f"{int(wrong.sum())} of {wrong.numel()} elements are wrong{hint}",
         output=name,
         index=index,
@@ -61,13 +61,13 @@ def at_elements(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: tor
     )
 
 
-def _shown(element: torch.Tensor) -> str:
+def _formatted(element: torch.Tensor) -> str:
     return f"{element.item():.7g}" if element.is_floating_point() else str(element.item())
 
 
 def _pattern(wrong: torch.Tensor) -> str:
     rows, columns = wrong.any(1), wrong.any(0)
-    # A few wrong values are right by chance, so a block need not be quite full.
+    # A few elements may be right by chance, so a block counts as filled when 80% of it is wrong.
     filled = int(wrong.sum()) >= 0.8 * int(rows.sum()) * int(columns.sum())
     parts = [_describe(hit, noun) for hit, noun in ((columns, "column"), (rows, "row")) if not hit.all()]
     if not parts:

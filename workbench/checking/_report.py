@@ -1,14 +1,18 @@
-"""What a check that found nothing wrong did, and did not, run."""
+"""The report of a check that found no mismatch: what was run, and what was not."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common import Shown
+from ..common import Displayable
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is "passed", "compiled" (CUDA without a GPU), "unsupported", "too large" or "missing"."""
+    """What happened to one implementation on one case.
+
+    `status` is "passed", "compiled" (CUDA without a GPU), "unsupported", "too large" or "missing". `refused` maps each
+    variant that the implementation declined, such as "padded rows", to its reason.
+    """
 
     impl: str
     case: dict[str, Any]
@@ -19,8 +23,8 @@ class Outcome:
 
 
 @dataclass(frozen=True, repr=False)
-class CheckReport(Shown):
-    """`card` is None where the kernels ran in the interpreter."""
+class CheckReport(Displayable):
+    """The result of `check`: an outcome per implementation and case. `card` is the GPU's name, or None on a CPU."""
 
     op: str
     card: str | None
@@ -29,5 +33,5 @@ class CheckReport(Shown):
 
     @property
     def passed(self) -> int:
-        """How many pairs of implementation and case ran and matched."""
+        """The number of (implementation, case) pairs that ran and matched the reference."""
         return sum(outcome.status == "passed" for outcome in self.outcomes)

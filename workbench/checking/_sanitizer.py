@@ -1,8 +1,7 @@
-"""Run the cases under NVIDIA's compute-sanitizer, which sees stray reads and races that leave results right."""
+"""Run the cases under NVIDIA's compute-sanitizer, which finds stray reads and races even if the results are right."""
 
 import contextlib
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -14,13 +13,13 @@ import torch
 from serving_kernels.runtime import NoGpuError
 
 from ..declaring import Case, Config, Unsupported, plain
-from ..isolation import dumps
+from ..isolation import dumps, loads
 from ._checker import Checker
 from ._mismatch import Mismatch
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
-_FOUND_ERRORS = 86
-_MARK = "workbench runs "
+_ERROR_EXIT_CODE = 86
+_RUN_MARKER = "workbench runs "
 
 
 def find_sanitizer() -> str | None:
@@ -39,11 +38,11 @@ def require_sanitizer(tool: str) -> str:
 
 
 def run_sanitizer(checker: Checker, cases: list[Case], config: Config, tool: str) -> None:
-    command = [require_sanitizer(tool), f"--tool={tool}", f"--error-exitcode={_FOUND_ERRORS}", "--show-backtrace=no"]
+    command = [require_sanitizer(tool), f"--tool={tool}", f"--error-exitcode={_ERROR_EXIT_CODE}", "--show-backtrace=no"]
     command += ["--kernel-name-exclude", "kns=_ZN2at"]  # torch's own kernels, which only make the inputs
     if tool == "memcheck":
         command += ["--padding=256", "--report-api-errors=no"]
-    # Without torch's allocator each tensor is an allocation of its own, whose edges the tool knows.
+    # Without torch's caching allocator each tensor is a separate allocation, whose bounds the tool knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as job:
         job.write(dumps((checker, cases, config)))
@@ -58,7 +57,7 @@ def run_sanitizer(checker: Checker, cases: list[Case], config: Config, tool: str
 
 
 def _failure(output: str, tool: str, checker: Checker, cases: list[Case], config: Config) -> Exception:
-    for section in output.split(_MARK)[1:]:
+    for section in output.split(_RUN_MARKER)[1:]:
         running, *lines = section.splitlines()
         report = [line.lstrip("= ") for line in lines if line.startswith("=====") and "SUMMARY" not in line]
         if any(report):
@@ -69,12 +68,12 @@ def _failure(output: str, tool: str, checker: Checker, cases: list[Case], config
 
 
 def _run_job(path: str) -> None:
-    checker, cases, config = pickle.loads(Path(path).read_bytes())
+    checker, cases, config = loads(Path(path).read_bytes())
     impls = [impl for impl in checker.impls.values() if not impl._missing()]
     for position, case in enumerate(cases):
         for impl in impls:
             inputs = checker.inputs(case)
-            print(f"{_MARK}{position} {impl.name}", flush=True)
+            print(f"{_RUN_MARKER}{position} {impl.name}", flush=True)
             with contextlib.suppress(Unsupported):
                 impl.function(**inputs, **impl._incumbent(inputs) | config)
             torch.cuda.synchronize()

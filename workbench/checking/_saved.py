@@ -1,4 +1,4 @@
-"""Put tensors saved from a real run in the place of a case's generated ones."""
+"""Replace a case's generated tensors with ones that were saved from a real run."""
 
 import os
 from typing import Any
@@ -23,18 +23,15 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
 
 
 def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs:
-    """Arguments that were not saved stay as generated. Outputs among them follow the saved sizes and dtype."""
+    """Substitute the saved tensors. The other arguments stay as generated, but outputs adapt their sizes and dtype."""
     generated = tensors_in(inputs)
+    sizes: dict[Any, set[Any]] = {}  # maps each generated size or dtype to what the file has in its place
     for name, tensor in saved.items():
         if name not in generated:
             raise ValueError(f"the file has {name!r}, but the tensors of {op.name} are: {', '.join(generated)}")
-        if tensor.dim() != generated[name].dim():
-            raise ValueError(
-                f"the file's {name} is {list(tensor.shape)} but the case's is {list(generated[name].shape)}"
-            )
-    sizes: dict[Any, set[Any]] = {}
-    for name, tensor in saved.items():
         like = generated[name]
+        if tensor.dim() != like.dim():
+            raise ValueError(f"the file's {name} is {list(tensor.shape)} but the case's is {list(like.shape)}")
         for old, new in zip((like.dtype, *like.shape), (tensor.dtype, *tensor.shape), strict=True):
             sizes.setdefault(old, set()).add(new)
 
@@ -45,9 +42,7 @@ def with_saved(op: Op, inputs: Inputs, saved: dict[str, torch.Tensor]) -> Inputs
         if options == [{old} for old in (tensor.dtype, *tensor.shape)]:
             return tensor
         if not op._writes(name) or any(len(option) > 1 for option in options):
-            raise ValueError(
-                f"the file lacks {name}, and the case's does not fit the rest: save it too, or name the case"
-            )
+            raise ValueError(f"the file lacks {name}, and the case's does not fit it: save that too, or name the case")
         dtype, *shape = (next(iter(option)) for option in options)
         return tensor.new_zeros(shape, dtype=dtype)
 

@@ -1,9 +1,10 @@
 """The `workbench` command. It exits with 1 for a fault in a kernel or table, and with 2 for bad input."""
 
+import functools
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -21,17 +22,20 @@ from ..tuning import SweepFailed, import_ray
 from . import _doctor, _lab
 from ._options import Cases, ImplNames, JsonPath, Models, OpNames, OpsFile, assignments, selected_ops, selections
 
+_folder = functools.partial(typer.Option, "--dir", file_okay=False)
+_input_file = functools.partial(typer.Option, exists=True, dir_okay=False)
+_output_file = functools.partial(typer.Option, dir_okay=False)
+
 app = typer.Typer(
     help="Check, time and tune GPU kernels.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
+_NOTEBOOKS = Path("workbench-notebooks")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def lab(
     context: typer.Context,
-    folder: Annotated[Path, typer.Option("--dir", file_okay=False, help="Where your notebooks live.")] = Path(
-        "workbench-notebooks"
-    ),
+    folder: Annotated[Path, _folder(help="Where your notebooks live.")] = _NOTEBOOKS,
     copy_only: Annotated[bool, typer.Option("--copy-only", help="Do not start JupyterLab.")] = False,
 ) -> None:
     """Open JupyterLab on your copy of the notebooks. Other options go to Jupyter."""
@@ -48,24 +52,22 @@ def lab(
 
 @app.command()
 def doctor() -> None:
-    """Say what this machine can do, and how to get the rest."""
+    """Report what this machine can do, and how to get what is missing."""
     is_broken = False
-    for ability in _doctor.abilities():
-        print(f"{'yes' if ability.works else 'no':4}{ability.name:24}{ability.detail}", flush=True)
-        if not ability.works:
-            print(f"{'':28}To get it: {ability.remedy}")
-            is_broken |= ability.required
+    for capability in _doctor.capabilities():
+        print(f"{'yes' if capability.works else 'no':4}{capability.name:24}{capability.detail}", flush=True)
+        if not capability.works:
+            print(f"{'':28}To get it: {capability.remedy}")
+            is_broken |= capability.required
     raise typer.Exit(is_broken)
 
 
 @app.command()
 def new(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Of the op and of its function, such as rms_norm.")],
-    folder: Annotated[
-        Path | None, typer.Option("--dir", file_okay=False, help="Make the op's folder in this one.")
-    ] = None,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name of the op and its function, such as rms_norm.")],
+    folder: Annotated[Path | None, _folder(help="Make the op's folder in this one.")] = None,
 ) -> None:
-    """Write a working op to change into your own: reference, kernel, declaration, test and notebook.
+    """Write a working op to use as a starting point: reference, kernel, declaration, test and notebook.
 
     In a checkout of the workbench it follows that layout. Elsewhere it writes one folder, NAME.
     """
@@ -81,10 +83,8 @@ def check(
     case: Cases = None,
     model: Models = None,
     file: OpsFile = None,
-    config: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="In place of the incumbent's.")] = None,
-    tensors: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="Arguments saved as safetensors.")
-    ] = None,
+    config: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Override the incumbent.")] = None,
+    tensors: Annotated[Path | None, _input_file(help="Arguments saved as safetensors.")] = None,
     sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run under compute-sanitizer.")] = False,
     tool: Annotated[str, typer.Option(help="The sanitizer's tool.")] = "memcheck",
 ) -> None:
@@ -115,18 +115,16 @@ def bench(
     json: JsonPath = None,
     peers: Annotated[bool, typer.Option(help="Time torch and the installed peers too.")] = True,
     cache: Annotated[str | None, typer.Option(help="cold or warm, in place of the op's own.")] = None,
-    against: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="Fail if slower than these saved results.")
-    ] = None,
+    against: Annotated[Path | None, _input_file(help="Fail if slower than these saved results.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The slowdown that --against allows.")] = 0.05,
-    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the figures to this HTML file.")] = None,
+    plot: Annotated[Path | None, _output_file(help="Write the figures to this HTML file.")] = None,
 ) -> None:
     """Time implementations beside their peers and the floor. Without a GPU, show the recorded results."""
     chosen = selections(ops, file, impl, case, model)
     old = {result.op: result for result in load(against) if isinstance(result, Bench)} if against else {}
     if against:
         if not torch.cuda.is_available():
-            raise NoGpuError("--against compares fresh timings, which take a GPU")
+            raise NoGpuError("--against compares fresh timings, which need a GPU")
         if missing := [op.name for op, _, _ in chosen if op.name not in old]:
             raise ValueError(f"{against} has no timings of {', '.join(missing)}; name the ops that it has")
     results = []
@@ -157,28 +155,23 @@ def sweep(
     file: OpsFile = None,
     json: JsonPath = None,
     export: Annotated[bool, typer.Option("--export", help="Write the tables where backend='auto' finds them.")] = False,
-    export_to: Annotated[
-        Path | None, typer.Option(help="Write the tables to this folder or .json file instead.")
-    ] = None,
+    export_to: Annotated[Path | None, typer.Option(help="Write the tables to this folder or .json file.")] = None,
     budget: Annotated[float | None, typer.Option(help="Seconds to search, for each op.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds after which a config counts as hung.")] = 60,
-    store: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="The file to keep results in and resume from.")
-    ] = None,
+    store: Annotated[Path | None, _output_file(help="The file to keep results in and resume from.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure everything again.")] = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over this Ray cluster.")] = None,
 ) -> None:
-    """Find the fastest right config for each case. --case also narrows a config parameter."""
+    """Find the fastest correct config for each case. --case also narrows a config parameter."""
     chosen = selections(ops, file, impl, case, model, configs=True)
     if ray:
         import_ray().init(address=ray)
     elif (export or export_to) and not torch.cuda.is_available():
-        raise NoGpuError("a table needs timings, which take a GPU")
+        raise NoGpuError("a table needs timings, which need a GPU")
+    options: dict[str, Any] = {"budget": budget, "timeout": timeout, "store": store, "fresh": fresh, "ray": bool(ray)}
     results = []
     for _, targets, narrow in chosen:
-        results.append(
-            commands.sweep(*targets, budget=budget, timeout=timeout, store=store, fresh=fresh, ray=bool(ray), **narrow)
-        )
+        results.append(commands.sweep(*targets, **options, **narrow))
         print(results[-1], end="\n\n", flush=True)
         if json:
             save(results, json)
@@ -190,15 +183,15 @@ def sweep(
 def audit(
     ops: OpNames = None,
     file: OpsFile = None,
-    table: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="Only this table.")] = None,
+    table: Annotated[Path | None, _input_file(help="Only this table.")] = None,
 ) -> None:
     """Recheck the tuned tables, and fail if an entry is wrong, stale or beaten."""
-    is_sound = True
+    all_ok = True
     for op in selected_ops(ops, file):
         result = commands.audit(op, table)
         print(result, flush=True)
-        is_sound &= result.ok
-    raise typer.Exit(not is_sound)
+        all_ok &= result.ok
+    raise typer.Exit(not all_ok)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What this machine can do, and how to get the rest."""
+"""The checks of `workbench doctor`: what this machine can do, and how to get what is missing."""
 
 import importlib.metadata
 import os
@@ -17,11 +17,12 @@ from ..declaring import make_inputs
 
 _PEER_PACKAGES = {"sgl_kernel": "sglang-kernel"}
 _REINSTALL = "install the workbench again with its dependencies"
+_INSTALL_NVRTC = "pip install cuda-bindings nvidia-cuda-nvrtc"
 
 
 @dataclass(frozen=True)
-class Ability:
-    """`remedy` is for when it does not work. Without a `required` one the installation is broken."""
+class Capability:
+    """The outcome of one check. `remedy` applies if it does not work. A `required` one means a broken installation."""
 
     name: str
     works: bool
@@ -30,13 +31,13 @@ class Ability:
     required: bool = False
 
 
-def _attempt(name: str, probe: Callable[[], str], remedy: str, required: bool = False) -> Ability:
+def _attempt(name: str, probe: Callable[[], str], remedy: str, required: bool = False) -> Capability:
     try:
-        return Ability(name, True, probe(), remedy, required)
+        return Capability(name, True, probe(), remedy, required)
     except importlib.metadata.PackageNotFoundError:
-        return Ability(name, False, "not installed", remedy, required)
+        return Capability(name, False, "not installed", remedy, required)
     except Exception as error:
-        return Ability(name, False, str(error).partition("\n")[0], remedy, required)
+        return Capability(name, False, str(error).partition("\n")[0], remedy, required)
 
 
 def _sum_ones(backend: str, device: str) -> None:
@@ -66,9 +67,8 @@ def _gpu() -> str:
 
 def _tables() -> str:
     arch = this_arch()
-    ops = BuiltinOps().values()
     untuned = []
-    for op in ops:
+    for op in BuiltinOps().values():
         case = op.table_case(**make_inputs(op, op.cases[0])) if op.table_case else op.cases[0]
         if sk.runtime.tuned_choice(op.name, arch, case) is None:
             untuned.append(op.name)
@@ -91,7 +91,7 @@ def _sanitizer() -> str:
     return program
 
 
-def _peers() -> Iterator[Ability]:
+def _peers() -> Iterator[Capability]:
     packages: dict[str, str | None] = {}
     for op in BuiltinOps().values():
         for peer in op:
@@ -100,22 +100,18 @@ def _peers() -> Iterator[Ability]:
                 packages[package] = packages.get(package) or peer._missing()
     for package, missing in packages.items():
         remedy = f"pip install {_PEER_PACKAGES.get(package, package)}, in a release built for your torch and GPU"
-        yield Ability(f"peer {package}", not missing, missing or version_of(package), remedy)
+        yield Capability(f"peer {package}", not missing, missing or version_of(package), remedy)
 
 
-def abilities() -> Iterator[Ability]:
+def capabilities() -> Iterator[Capability]:
     yield _attempt("run Triton on the CPU", _interpreter, _REINSTALL, required=True)
     yield _attempt("compile Triton", lambda: _compiler("triton"), _REINSTALL, required=True)
-    yield _attempt(
-        "compile CUDA C++", lambda: _compiler("cuda"), "pip install cuda-bindings nvidia-cuda-nvrtc", required=True
-    )
-    has_driver = shutil.which("nvidia-smi") is not None
-    remedy = (
-        "install a CUDA build of torch that suits the driver"
-        if has_driver
-        else "use an NVIDIA GPU, with a CUDA build of torch"
-    )
-    yield _attempt("run and time on a GPU", _gpu, f"{remedy}; until then timings are recorded ones")
+    yield _attempt("compile CUDA C++", lambda: _compiler("cuda"), _INSTALL_NVRTC, required=True)
+    if shutil.which("nvidia-smi"):
+        remedy = "install a CUDA build of torch that suits the driver"
+    else:
+        remedy = "use an NVIDIA GPU, with a CUDA build of torch"
+    yield _attempt("run and time on a GPU", _gpu, f"{remedy}; until then, recorded timings are shown")
     yield _attempt("tuned tables", _tables, "workbench sweep --export")
     yield _attempt("kernel cache", _cache, "set SERVING_KERNELS_CACHE to a folder that can be written")
     yield _attempt("JupyterLab", lambda: importlib.metadata.version("jupyterlab"), "pip install jupyterlab")

@@ -8,13 +8,13 @@ from pathlib import Path
 
 
 def shipped_notebooks() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """The notebooks' folder, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
 
 
 def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Adds the files that `folder` lacks. Returns those, and the ones kept although they differ from ours."""
+    """Copy the files that `folder` lacks. Return those, and the files that were kept although they differ."""
     source = shipped_notebooks()
     copied, kept = [], []
     for original in sorted(source.rglob("*")):
@@ -32,7 +32,7 @@ def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def lab_command(folder: Path, extra: Sequence[str]) -> list[str]:
-    """Listens on loopback alone. Jupyter makes a token, and prints the address with it."""
+    """The command to start JupyterLab, on loopback by default. Jupyter makes a token and prints it in the address."""
     first = min(path.name for path in shipped_notebooks().glob("*.ipynb"))
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
     command += [f"--LabApp.default_url=/lab/tree/{first}"]

@@ -12,17 +12,15 @@ from ..builtin_ops import BuiltinOps
 from ..declaring import DECLARATION, Impl, Op, load_op_folder, op_folder_of, parameters_of
 from ..model_shapes import shape_for
 
+Strings = list[str] | None
 OpNames = Annotated[
-    list[str] | None,
+    Strings,
     typer.Argument(metavar="[OP]...", help="Built in, or written here by `new`. By default, all the built-in ones."),
 ]
-ImplNames = Annotated[list[str] | None, typer.Option("--impl", "-i", help="Only this implementation or peer.")]
-Cases = Annotated[
-    list[str] | None, typer.Option("--case", "-c", metavar="NAME=VALUE[,VALUE]", help="Narrow the cases.")
-]
+ImplNames = Annotated[Strings, typer.Option("--impl", "-i", help="Only this implementation or peer.")]
+Cases = Annotated[Strings, typer.Option("--case", "-c", metavar="NAME=VALUE[,VALUE]", help="Narrow the cases.")]
 Models = Annotated[
-    list[str] | None,
-    typer.Option("--model", "-m", metavar="NAME|PATH", help="Use the shapes of this preset or config.json."),
+    Strings, typer.Option("--model", "-m", metavar="NAME|PATH", help="Use the shapes of this preset or config.json.")
 ]
 OpsFile = Annotated[
     Path | None, typer.Option("--file", exists=True, help="Take the ops from this Python file or op's folder.")
@@ -30,7 +28,7 @@ OpsFile = Annotated[
 JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Save the results here.")]
 
 
-def assignments(texts: list[str] | None) -> dict[str, list[Any]]:
+def assignments(texts: Strings) -> dict[str, list[Any]]:
     values: dict[str, list[Any]] = {}
     for text in texts or []:
         name, equals, listed = text.partition("=")
@@ -47,7 +45,7 @@ def _literal(text: str) -> Any:
         return text
 
 
-def selected_ops(names: list[str] | None, file: Path | None) -> list[Op]:
+def selected_ops(names: Strings, file: Path | None) -> list[Op]:
     known = BuiltinOps() if file is None else _ops_in(file)
     for name in names or []:
         if name not in known:
@@ -73,22 +71,17 @@ def _ops_in(file: Path) -> dict[str, Op]:
 
 
 def selections(
-    names: list[str] | None,
-    file: Path | None,
-    impls: list[str] | None,
-    cases: list[str] | None,
-    models: list[str] | None = None,
-    configs: bool = False,
+    names: Strings, file: Path | None, impls: Strings, cases: Strings, models: Strings = None, configs: bool = False
 ) -> list[tuple[Op, list[Op | Impl], dict[str, Any]]]:
-    """Each op, its targets and its narrowing. An op that the options do not fit is passed over, unless named."""
+    """List each op with its targets and keywords. An op that the options do not fit is skipped, unless it was named."""
     wanted, ops, chosen = assignments(cases), selected_ops(names, file), []
     for op in ops:
         parameters = set(parameters_of(op.cases))
         parameters |= {name for impl in op if configs for name in impl.space}
-        unfit = [model for model in models or [] if not shape_for(op, model)]
-        if names or (wanted.keys() <= parameters and set(impls or []) <= op.impls.keys() and not unfit):
-            if unfit:
-                raise ValueError(f"--model {unfit[0]} sets none of the parameters of {op.name}")
+        unused_models = [model for model in models or [] if not shape_for(op, model)]
+        if names or (wanted.keys() <= parameters and set(impls or []) <= op.impls.keys() and not unused_models):
+            if unused_models:
+                raise ValueError(f"--model {unused_models[0]} sets none of the parameters of {op.name}")
             if unknown := wanted.keys() - parameters:
                 raise ValueError(f"{op.name} has no {min(unknown)}; it has: {', '.join(sorted(parameters))}")
             if unknown := set(impls or []) - op.impls.keys():

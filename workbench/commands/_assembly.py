@@ -1,4 +1,4 @@
-"""`wb.assembly`."""
+"""`wb.assembly`: show the code that a call's kernels compile to."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from serving_kernels import runtime
 from serving_kernels.tooling import parse_arch
 
 from ..common import this_arch
-from ..declaring import Config, Impl, Op, parameters_of, resolve
+from ..declaring import Config, Impl, Op, only_impl, parameters_of
 from ..disassembly import Assembly, assemble, read_assembly
 from ..model_shapes import cases_of
 
@@ -21,7 +21,7 @@ def assembly(
     arch: str | None = None,
     **case: Any,
 ) -> Assembly:
-    """The Triton IR, PTX and SASS of every kernel that a call launches, by source line. Needs no GPU.
+    """Compile every kernel that a call launches, and show its Triton IR, PTX and SASS by source line. Needs no GPU.
 
     `target` is an implementation, or any launcher followed by its own arguments. For an implementation,
     keywords set config parameters or narrow the cases as in `check`, and the first case left is compiled.
@@ -36,11 +36,11 @@ def assembly(
         raise TypeError(f"config is {type(config).__name__} but must be a dict, such as {{'BLOCK': 256}}")
     config = dict(config or {})
     if isinstance(target, Op):
-        target = _only_impl(target)
+        target = only_impl(target)
     if isinstance(target, Impl) and not args:
         _move_config(target, case, config)
         return assemble(target, cases_of(target.op, target.op.checks, case)[0], config, arch)
-    if not callable(target) or hasattr(target, "warmup"):  # a Triton kernel is callable only from another
+    if not callable(target) or hasattr(target, "warmup"):  # a bare Triton kernel can be called only from another kernel
         raise TypeError(f"target is {target!r} but must be an implementation, or a function that launches kernels")
     with runtime.compile_only(arch) as compiled:
         target(*args, **case, **config)
@@ -53,23 +53,15 @@ def _name(launcher: Callable[..., Any]) -> str:
     return getattr(launcher, "__name__", type(launcher).__name__)
 
 
-def _only_impl(op: Op) -> Impl:
-    first, *others = impls = resolve([op])
-    if others:
-        choices = ", ".join(f"{op.name}[{impl.name!r}]" for impl in impls)
-        raise ValueError(f"{op.name} has {len(impls)} implementations; choose one: {choices}")
-    return first
-
-
 def _move_config(impl: Impl, keywords: dict[str, Any], config: Config) -> None:
-    """Moves the keywords that are config parameters into `config`."""
+    """Move the keywords that are config parameters into `config`."""
     parameters = inspect.signature(impl.function).parameters
     not_config = {*parameters_of(impl.op.cases), *inspect.signature(impl.op.reference).parameters, "model"}
     for name in [name for name in keywords if name in impl.space or name in parameters.keys() - not_config]:
         if name in config:
             raise ValueError(f"{name} is given twice, as a keyword and in config")
         config[name] = keywords.pop(name)
-    impl._require_takes(config)
+    impl._check_config(config)
     for name, value in config.items():
         if isinstance(value, (list, range)) and value not in impl.space.get(name, [value]):
             raise TypeError(f"{name} is {value!r} but must be one value; compare two configs with .diff")

@@ -1,4 +1,4 @@
-"""`wb.bench`."""
+"""`wb.bench`: time implementations, or find their recorded timings."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from serving_kernels.tooling import arguments as argument
 
 from ..common import this_machine
 from ..declaring import Impl, Op, resolve
-from ..isolation import gpu_turn
+from ..isolation import gpu_lock
 from ..model_shapes import cases_of
 from ..storage import record, recorded_bench
 from ..timing import ROUNDS, Bench, run_bench
@@ -30,7 +30,7 @@ def bench(
     model: as in `check`.
     peers: False leaves the peers out, and the ratios are then to the first target.
     cache: "cold" or "warm", in place of the op's own. Both are measured; this one counts.
-    isolate: False runs in this process, where a bad kernel can spoil the CUDA context.
+    isolate: False runs in this process, where a bad kernel can break the CUDA context.
     """
     impls = resolve(targets)
     op = impls[0].op
@@ -39,7 +39,7 @@ def bench(
     argument.integer("rounds", rounds, 5)
     if not torch.cuda.is_available():
         return recorded_bench(impls, cases, cache) or Bench(op.name, this_machine(), cache)
-    with gpu_turn(), progress_bar(f"timing {op.name}") as progress:
+    with gpu_lock(), progress_bar(f"timing {op.name}") as progress:
         result = run_bench(impls, cases, cache, rounds, isolate, progress)
     record(result, impls, cases)
     return result

@@ -1,4 +1,4 @@
-"""`wb.check`."""
+"""`wb.check`: compare implementations with their reference."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ import torch
 from ..checking import Checker, CheckReport, load_tensors, require_sanitizer, run_check, run_sanitizer
 from ..common import tensors_in
 from ..declaring import Impl, Op, resolve
-from ..isolation import gpu_turn
+from ..isolation import gpu_lock
 from ..model_shapes import cases_of
 from ..views import progress_bar
 
@@ -24,7 +24,7 @@ def check(
     isolate: bool | None = None,
     **case: Any,
 ) -> CheckReport:
-    """Compare implementations with their reference, and raise `Mismatch` at the first fault.
+    """Compare implementations with their reference, and raise `Mismatch` at the first wrong result.
 
     An op stands for all of its own implementations. Other keywords narrow the cases.
 
@@ -34,12 +34,12 @@ def check(
     tensors: a safetensors file whose tensors replace the same-named arguments of the first case.
     thorough: False leaves out the other layouts, the side stream and the graph replay.
     sanitize: True, or the name of a tool, to also run the cases under compute-sanitizer.
-    isolate: whether to run in a worker process. By default a GPU does and the interpreter does not.
+    isolate: whether to run in a worker process. The default is True on a GPU and False on a CPU.
     """
     impls, config = resolve(targets), dict(config or {})
     op = impls[0].op
     for impl in impls:
-        impl._require_takes(config)
+        impl._check_config(config)
     cases, notes = cases_of(op, op.checks, case), []
     saved = None if tensors is None else load_tensors(tensors)
     if saved:
@@ -50,10 +50,10 @@ def check(
     if tool:
         require_sanitizer(tool)
     isolate = torch.cuda.is_available() if isolate is None else isolate
-    with gpu_turn(), progress_bar(f"checking {op.name}") as progress:
-        report = run_check(impls, cases, config, saved, isolate, thorough, progress)
+    with gpu_lock(), progress_bar(f"checking {op.name}") as progress:
+        report = run_check(impls, cases, config, progress, isolate=isolate, thorough=thorough, saved=saved)
     if tool:
-        with gpu_turn():
+        with gpu_lock():
             run_sanitizer(Checker(impls, saved), cases, config, tool)
         notes.append(f"compute-sanitizer ({tool}) found nothing.")
     return dataclasses.replace(report, notes=notes)

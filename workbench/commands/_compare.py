@@ -1,4 +1,4 @@
-"""`compare_graphs` and `compare_generations`: read the arguments, then measure or find the recording."""
+"""`wb.compare_graphs` and `wb.compare_generations`: check the arguments, then measure or find the recording."""
 
 import functools
 import time
@@ -11,29 +11,19 @@ from serving_kernels.graphs import capture_sizes
 from serving_kernels.tooling import PHASES
 from serving_kernels.tooling import arguments as argument
 
+from .. import graph_bench
 from ..common import this_machine
 from ..declaring import portable_fingerprint
-from ..graph_bench import (
-    Clock,
-    Compare,
-    Generate,
-    GenerationComparison,
-    GraphComparison,
-    Phase,
-    close_results,
-    same_tokens,
-    time_generations,
-    time_steps,
-)
-from ..isolation import gpu_turn
-from ..storage import record_comparison, recorded_or
+from ..graph_bench import Clock, Compare, Generate, GenerationComparison, GraphComparison, Phase
+from ..isolation import gpu_lock
+from ..storage import record_comparison, recorded_comparison
 
 Counts = int | Iterable[int]
 Function = Callable[..., Any]
 
 
 def _clock() -> Clock | None:
-    """None without a GPU: a CPU's time is no measurement."""
+    """The wall clock, or None without a GPU, since timings on a CPU would be meaningless."""
     return time.perf_counter if torch.cuda.is_available() else None
 
 
@@ -51,17 +41,16 @@ def compare_graphs(
     atol: float | None = None,
     rounds: int = 21,
 ) -> GraphComparison:
-    """Check that `step(**inputs(tokens), live_tokens=...)` gives the same with graphs on and off, then time both.
+    """Check that a step gives the same results with CUDA graphs on and off, then time both.
 
-    `step`, `inputs` and `sizes` may each be a dict by phase. Without a GPU nothing is run: the result is the
-    recorded one, or empty.
+    The step is called as `step(**inputs(tokens), live_tokens=...)`. `step`, `inputs` and `sizes` may each be a dict
+    by phase. Without a GPU nothing is run: the result is the recorded one, or empty.
 
     prefill, decode: the numbers of tokens to time. Those between the captured sizes pay for their padding.
     sizes: the captured sizes, by default those of `capture_sizes`.
     padding: as in `GraphRunner`.
     compare: `(on, off)`, which raises AssertionError, in place of `assert_close` with `rtol` and `atol`.
     """
-
     asked = {phase: _counts(phase, counts) for phase, counts in zip(PHASES, (prefill, decode), strict=True)}
     phases = [
         Phase(phase, _function("step", step, phase), _function("inputs", inputs, phase), tokens,
@@ -75,15 +64,15 @@ def compare_graphs(
         raise ValueError("rtol and atol are for the default comparison, but compare replaces it")
     first = phases[0].step
     name = _name(getattr(first, "__name__", type(first).__name__) if name is None else name)
-    check = _function("compare", compare or functools.partial(close_results, rtol=rtol, atol=atol))
+    check = _function("compare", compare or functools.partial(graph_bench.close_results, rtol=rtol, atol=atol))
     rounds = argument.integer("rounds", rounds, 5)
-    # Before anything runs, since running may change the state that the step reaches.
+    # Hash before anything runs, since running may change the state that the step refers to.
     source = portable_fingerprint(*(part for phase in phases for part in vars(phase).values()))
     if (clock := _clock()) is None:
-        return recorded_or(GraphComparison(name, this_machine(), source))
-    with gpu_turn():
-        result = GraphComparison(name, this_machine(), source, time_steps(name, phases, check, rounds, clock))
-    record_comparison(result)
+        return recorded_comparison(GraphComparison(name, this_machine(), source))
+    with gpu_lock():
+        timings = graph_bench.time_steps(name, phases, check, rounds, clock)
+    record_comparison(result := GraphComparison(name, this_machine(), source, timings))
     return result
 
 
@@ -98,18 +87,17 @@ def compare_generations(
 
     compare: `(steps, the first variant's steps)`, which raises AssertionError, in place of equality.
     """
-
     if not isinstance(variants, Mapping) or not variants:
         raise TypeError(f"variants is {variants!r} but must be a dict of generator functions by name")
     variants = {_name(key): _function(f"variants[{key!r}]", generate) for key, generate in variants.items()}
-    name, check = _name(name), _function("compare", compare or same_tokens)
+    name, check = _name(name), _function("compare", compare or graph_bench.same_tokens)
     rounds = argument.integer("rounds", rounds, 5)
     source = portable_fingerprint(*variants, *variants.values())
     if (clock := _clock()) is None:
-        return recorded_or(GenerationComparison(name, this_machine(), source))
-    with gpu_turn():
-        result = GenerationComparison(name, this_machine(), source, *time_generations(variants, check, rounds, clock))
-    record_comparison(result)
+        return recorded_comparison(GenerationComparison(name, this_machine(), source))
+    with gpu_lock():
+        timings, left_out = graph_bench.time_generations(variants, check, rounds, clock)
+    record_comparison(result := GenerationComparison(name, this_machine(), source, timings, left_out))
     return result
 
 
@@ -142,7 +130,7 @@ def _function(name: str, value: Any, phase: str | None = None) -> Function:
 def _padded(phase: str, tokens: list[int], sizes: Iterable[int] | None) -> list[int]:
     if not isinstance(sizes, Iterable | None):
         raise TypeError(f"sizes is {sizes!r} but must be a list, such as capture_sizes gives")
-    # So far beyond the most tokens that the odd size which ends decode's list is never the next one.
+    # Decode's list ends at its limit, even an irregular one. Set that so high that nothing is padded to it.
     captured = capture_sizes(2 * tokens[-1] + 4, phase=phase) if sizes is None else _counts("sizes", sizes)
     if tokens[-1] > max(captured, default=0):
         raise ValueError(f"{phase} has {tokens[-1]} tokens, but sizes has none as large, so no graph would run")

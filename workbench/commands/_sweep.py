@@ -1,4 +1,4 @@
-"""`wb.sweep` and `wb.audit`."""
+"""`wb.sweep` and `wb.audit`: tune configs, and recheck the tuned tables."""
 
 import dataclasses
 import os
@@ -9,10 +9,10 @@ from typing import Any
 from serving_kernels.tooling import arguments as argument
 
 from ..declaring import Impl, Op, resolve, values_of, with_space
-from ..isolation import gpu_turn
+from ..isolation import gpu_lock
 from ..model_shapes import cases_of
 from ..storage import record, recorded_sweep
-from ..tuning import Audit, CustomTimer, Store, Sweep, default_store, make_plan, run_audit, run_sweep
+from ..tuning import Audit, CustomTimer, Store, Sweep, SweepSettings, default_store, run_audit, run_sweep
 from ..views import progress_bar
 from ._bench import chosen_cache
 
@@ -39,11 +39,11 @@ def sweep(
 
     model: as in `check`.
     where: takes case and config parameters by name, and says whether to try the config.
-    budget: seconds for the search. Confirming and checking the winners comes on top.
+    budget: seconds for the search. Re-measuring the shortlist and checking the winners take extra time.
     timeout: seconds after which a config counts as hung.
     store: the file that results are kept in and resumed from; by default one in the cache folder.
     fresh: True measures everything again.
-    thorough: False gives the winners the plain check alone, as in `check`.
+    thorough: False checks the winners only in the given layout, as in `check`.
     timer: `(run, config) -> microseconds`, in place of timing a CUDA graph.
     ray: True spreads the cases over the Ray cluster that this process is connected to.
     """
@@ -52,10 +52,9 @@ def sweep(
     cases, cache = cases_of(op, [], narrow), chosen_cache(op, cache)
     require_seconds(timeout=timeout, budget=1 if budget is None else budget)
 
-    plan = make_plan(impls, cache=cache, timer=timer, where=where, timeout=timeout, thorough=thorough)
-    kept = chosen_store(op, store)
-    with gpu_turn(), progress_bar(f"sweeping {op.name}") as progress:
-        result = run_sweep(plan, cases, kept, fresh=fresh, budget=budget, on_ray=ray, progress=progress)
+    settings = SweepSettings(impls, cache, timer, where, timeout, thorough, budget, on_ray=ray)
+    with gpu_lock(), progress_bar(f"sweeping {op.name}") as progress:
+        result = run_sweep(settings, cases, chosen_store(op, store), progress, fresh=fresh)
     if not result.best:
         return dataclasses.replace(result, recorded=recorded_sweep(impls, cases, cache))
     record(result, impls, cases)
@@ -70,12 +69,12 @@ def audit(op: Op, table: PathLike | None = None, *, timer: CustomTimer | None = 
     """
     if not isinstance(op, Op):
         raise TypeError(f"op is {op!r} but must be an op from @wb.op")
-    with gpu_turn(), progress_bar(f"auditing {op.name}") as progress:
+    with gpu_lock(), progress_bar(f"auditing {op.name}") as progress:
         return run_audit(op, None if table is None else Path(table).expanduser(), progress, timer)
 
 
 def impls_to_tune(targets: Sequence[Op | Impl], narrow: dict[str, Any]) -> list[Impl]:
-    """Takes the keywords that are config parameters out of `narrow`."""
+    """Resolve the targets, and move the keywords that are config parameters from `narrow` into their spaces."""
     impls = resolve(targets)
     if any(isinstance(target, Op) for target in targets):
         impls = [impl for impl in impls if impl.space] or impls

@@ -1,5 +1,6 @@
-"""`wb.trace`."""
+"""`wb.trace`: step through one program of a Triton kernel."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 from serving_kernels.tooling import arguments as argument
 
 from ..common import copies_on
-from ..declaring import Impl, Inputs, Op, TooLarge, label, make_inputs, resolve
+from ..declaring import Impl, Inputs, Op, TooLarge, label, make_inputs, only_impl
 from ..model_shapes import cases_of
 from ..stepping import Trace, trace_call
 
-MOST_INPUT_ELEMENTS = 2**24
+MAX_INPUT_ELEMENTS = 2**24
 
 
 def trace(
@@ -24,13 +25,13 @@ def trace(
     max_steps: int = 2000,
     **keywords: Any,
 ) -> Trace:
-    """Run one program of a Triton kernel in the interpreter, and keep each statement's values and accesses.
+    """Run one program of a Triton kernel in the interpreter, and record each statement's values and accesses.
 
     `target` is an implementation, and other keywords then choose its case and config. Or it is any function that
     launches kernels, `kernel[grid]` included, followed by its arguments, which are copied and so left unchanged.
 
-    program: its index in the grid. By default the first that fails or is cut, or else program 0.
-    launch: which launch, by its index or its kernel's name. Those before it run whole.
+    program: its index in the grid. By default the first that fails or reaches `max_steps`, or else program 0.
+    launch: which launch, by its index or its kernel's name. The launches before it run in full.
     config: launcher arguments to use in place of the defaults.
     max_steps: the trace is cut after this many statements.
     """
@@ -41,7 +42,7 @@ def trace(
     if isinstance(target, (Op, Impl)):
         if args:
             raise TypeError(f"{target.name} takes its inputs from a case; to pass your own, trace its .function")
-        impl = _only_impl(target)
+        impl = only_impl(target, preferred="triton")
         config = {name: keywords.pop(name) for name in impl.space if name in keywords} | config
         function, (case, keywords) = impl.function, _inputs(impl.op, keywords)
         notes.append(label(case | impl.defaults | config))
@@ -62,17 +63,6 @@ def _index(program: Any) -> tuple[int, ...] | None:
     return (*(argument.integer("program", axis, 0) for axis in axes), 0, 0)[:3]
 
 
-def _only_impl(target: Op | Impl) -> Impl:
-    impls = resolve([target])
-    if len(impls) > 1 and "triton" in impls[0].op.impls:
-        return impls[0].op["triton"]
-    if len(impls) > 1:
-        raise ValueError(
-            f"{target.name} has several implementations; choose one of: {', '.join(i.name for i in impls)}"
-        )
-    return impls[0]
-
-
 def _launcher(target: Any) -> Callable[..., Any]:
     if hasattr(target, "arg_names"):
         raise TypeError("a kernel needs its grid: write wb.trace(kernel[grid], arguments...)")
@@ -82,14 +72,10 @@ def _launcher(target: Any) -> Callable[..., Any]:
 
 
 def _inputs(op: Op, wanted: Mapping[str, Any]) -> tuple[dict[str, Any], Inputs]:
-    """Those of the first case that is small enough: the very data that `check` uses on this machine."""
+    """Return the first case that is small enough, with the same inputs that `check` uses on this machine."""
     cases = cases_of(op, op.checks, wanted)
     for case in cases:
-        try:
-            return case, make_inputs(op, case, most_elements=MOST_INPUT_ELEMENTS)
-        except TooLarge:
-            continue
-    raise ValueError(
-        f"the case ({label(cases[0])}) has a tensor of over {MOST_INPUT_ELEMENTS:,} elements, which is more than a "
-        "trace takes: choose a smaller one"
-    )
+        with contextlib.suppress(TooLarge):
+            return case, make_inputs(op, case, max_elements=MAX_INPUT_ELEMENTS)
+    size = f"a tensor of over {MAX_INPUT_ELEMENTS:,} elements"
+    raise ValueError(f"the case ({label(cases[0])}) has {size}, which is too large to trace: choose a smaller one")

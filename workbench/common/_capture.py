@@ -1,4 +1,4 @@
-"""The stream that checks and timings capture on, and a delay to put on one."""
+"""Capture CUDA graphs on the workbench's side stream, and queue delays on the GPU."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What a result was measured on."""
+"""The GPU and the library versions that a result was measured with."""
 
 import datetime
 import importlib.metadata
@@ -9,13 +9,13 @@ import torch
 from serving_kernels import runtime
 from serving_kernels.tooling import compiler_version
 
-# What kernels are compiled for on a machine without a GPU.
+# Kernels are compiled for this architecture on a machine without a GPU.
 DEFAULT_ARCH = "sm_90"
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`card` is None without a GPU."""
+    """The GPU, library versions and date of a measurement. `card` is the GPU's name, or None without a GPU."""
 
     card: str | None
     arch: str
@@ -28,7 +28,7 @@ class Machine:
 
 
 def this_arch() -> str:
-    """What kernels are compiled for here."""
+    """The architecture that kernels are compiled for on this machine."""
     return f"sm_{runtime.capability('cuda')}" if torch.cuda.is_available() else DEFAULT_ARCH
 
 
@@ -40,8 +40,8 @@ def this_machine() -> Machine:
         "triton": triton.__version__,
         "NVRTC": compiler_version().split()[1].rstrip(","),
     }
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    return Machine(card, this_arch(), versions, datetime.date.today().isoformat())
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return Machine(gpu, this_arch(), versions, datetime.date.today().isoformat())
 
 
 def version_of(module: str) -> str:

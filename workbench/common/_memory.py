@@ -1,4 +1,4 @@
-"""Tell a full machine from a fault of the code that ran on it."""
+"""Recognise out-of-memory errors, which say nothing about whether a kernel is right."""
 
 import torch
 
@@ -7,12 +7,12 @@ _PHRASES = ("out of memory", "can't allocate memory")
 
 
 def says_out_of_memory(text: str) -> bool:
-    """For an error of which only the words are left, as one from another process."""
+    """Recognise the error by its text, which may be all that arrives from another process."""
     return "MemoryError" in text or any(phrase in text for phrase in _PHRASES)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also where it is the cause of `error`, as when it ends a graph's capture."""
+    """Whether `error` or one of its causes is an out-of-memory error. A failed graph capture wraps it, for example."""
     if error is None:
         return False
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):

@@ -1,16 +1,16 @@
-"""How long-running work reports to whoever is watching."""
+"""The interface through which long-running work reports its progress."""
 
 from typing import Any
 
 
 class Progress:
-    """Ignores it. `views` has one that draws a bar."""
+    """Receives progress reports and ignores them. `views` has a subclass that draws a bar."""
 
     def expect(self, steps: int) -> None:
-        """That many more steps are to come."""
+        """Add `steps` to the total."""
 
     def advance(self) -> None:
-        """One step is done."""
+        """Count one step as done."""
 
     def note(self, trial: Any) -> None:
-        """A sweep has listed this trial, or has its first result."""
+        """Receive a trial when a sweep plans it, and again when it has its first result."""

@@ -1,4 +1,4 @@
-"""Results are plain data. Higher layers register here how each kind is shown, drawn and saved."""
+"""The base classes of results. Results are plain data, and higher layers register how to show, plot and save them."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _handlers: dict[tuple[Action, type], Callable[..., Any]] = {}
 
 
 def handles(action: Action, kind: type) -> Callable[[Handler], Handler]:
-    """Decorate the function that does `action` for results of this kind. It takes the result first."""
+    """Register the function that performs `action` for results of this type. Its first argument is the result."""
 
     def register(handler: Handler) -> Handler:
         _handlers[action, kind] = handler
@@ -21,30 +21,30 @@ def handles(action: Action, kind: type) -> Callable[[Handler], Handler]:
     return register
 
 
-def perform(action: Action, result: Any, *args: Any) -> Any:
+def dispatch(action: Action, result: Any, *args: Any) -> Any:
     kind = next(kind for kind in type(result).__mro__ if (action, kind) in _handlers)
     return _handlers[action, kind](result, *args)
 
 
 def live_view(widget: Any) -> dict[str, Any]:
-    """The part of a widget's display that JupyterLab shows while the kernel lives."""
+    """The widget's MIME bundle without its plain text. JupyterLab shows it only while the Jupyter kernel is running."""
     return {kind: data for kind, data in widget._repr_mimebundle_().items() if kind != "text/plain"}
 
 
-class Shown:
-    """A result that has a page, which a terminal shows as text and a notebook as HTML."""
+class Displayable:
+    """A result that displays as text in a terminal and as HTML in a notebook."""
 
     def __repr__(self) -> str:
-        return perform("page", self).text()
+        return dispatch("page", self).text()
 
     def _repr_html_(self) -> str:
-        return perform("page", self).html()
+        return dispatch("page", self).html()
 
 
 @dataclass(frozen=True, repr=False)
-class Saved(Shown):
-    """A result of one of the kinds that a results file holds."""
+class Savable(Displayable):
+    """A result that can be written to a results file."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole result as JSON that `wb.load` reads."""
-        perform("save", self, path)
+        dispatch("save", self, path)

@@ -1,4 +1,4 @@
-"""Take samples of competing times in turn, and give their ratios with bootstrap intervals."""
+"""Sample several timings in interleaved rounds, and compute their ratios with bootstrap confidence intervals."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Gives one sample, in microseconds a call.
+# Takes one sample and returns it, in microseconds per call.
 Sampler = Callable[[], float]
 
-# Times within this factor are the same.
-SAME = 1.02
+# Times within this factor of each other count as the same.
+TIE_RATIO = 1.02
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """A baseline's time over a candidate's, so above 1 is faster. `low` and `high` bound it at 95%."""
+    """A baseline's time divided by a candidate's, so above 1 is faster. `low` to `high` is its 95% interval."""
 
     value: float
     low: float
@@ -23,17 +23,22 @@ class Ratio:
 
     @property
     def verdict(self) -> str:
-        if self.low >= 1 / SAME and self.high <= SAME:
+        """Whether the candidate is "faster", "slower" or the "same" within 2%, or "unresolved" because of noise."""
+        if self.low >= 1 / TIE_RATIO and self.high <= TIE_RATIO:
             return "same"
-        if self.value > SAME and self.low > 1:
+        if self.value > TIE_RATIO and self.low > 1:
             return "faster"
-        if self.value < 1 / SAME and self.high < 1:
+        if self.value < 1 / TIE_RATIO and self.high < 1:
             return "slower"
         return "unresolved"
 
+    def _columns(self, is_baseline: bool = False) -> dict[str, float | str]:
+        verdict = "baseline" if is_baseline else self.verdict
+        return {"ratio": self.value, "low": self.low, "high": self.high, "verdict": verdict}
+
 
 def interleaved(samplers: Sequence[Sampler], rounds: int) -> list[list[float]]:
-    """Each round samples every candidate once, in a fresh order. The first two rounds are not kept."""
+    """Call every sampler once per round, in a new order each time. Two warm-up rounds come first and are dropped."""
     samples: list[list[float]] = [[] for _ in samplers]
     order, shuffler = list(range(len(samplers))), random.Random(0)
     for _ in range(rounds + 2):
@@ -44,7 +49,7 @@ def interleaved(samplers: Sequence[Sampler], rounds: int) -> list[list[float]]:
 
 
 def paired_ratio(baseline: Sequence[float], candidate: Sequence[float]) -> Ratio:
-    """For samples taken in the same rounds, so that drift cancels."""
+    """The ratio of samples that were taken in the same rounds, so that drift cancels."""
     return _bootstrap((np.divide(baseline, candidate),), np.median)
 
 
@@ -56,7 +61,7 @@ def unpaired_ratio(baseline: Sequence[float], candidate: Sequence[float]) -> Rat
 
 
 def _bootstrap(samples: tuple[np.ndarray, ...], statistic: Callable[..., np.ndarray]) -> Ratio:
-    # Not scipy.stats.bootstrap: importing it takes longer than a whole small benchmark.
+    # We avoid scipy.stats.bootstrap, because importing it takes longer than a whole small benchmark.
     rng = np.random.default_rng(0)
     resampled = statistic(*(rng.choice(sample, (2000, len(sample))) for sample in samples), axis=-1)
     low, high = np.percentile(resampled, [2.5, 97.5])

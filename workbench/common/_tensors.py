@@ -11,7 +11,7 @@ from serving_kernels.tooling import span
 
 
 def map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, path: str = "") -> Any:
-    """A copy of `value` with each tensor replaced. Paths read `out`, `post.load` or `result[0]`."""
+    """Copy `value`, replacing each tensor by `function(path, tensor)`. Paths look like `post.load` or `result[0]`."""
 
     def field(name: str, item: Any) -> Any:
         return map_tensors(function, item, f"{path}.{name}" if path else name)
@@ -40,7 +40,7 @@ def tensors_in(value: Any, path: str = "") -> dict[str, torch.Tensor]:
 
 
 def map_distinct(function: Callable[[str, torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """As `map_tensors`, but a tensor that is passed twice stays one tensor."""
+    """Like `map_tensors`, but a tensor that occurs twice is mapped once and stays one tensor."""
     done: dict[int, torch.Tensor] = {}
 
     def once(path: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -52,7 +52,7 @@ def map_distinct(function: Callable[[str, torch.Tensor], torch.Tensor], value: A
 
 
 def copies_on(device: str, value: Any) -> Any:
-    """`value` with its tensors copied. Views keep their strides and offsets, and go on sharing their memory."""
+    """Copy the tensors in `value` to `device`. Views keep their strides and offsets, and still share their memory."""
     storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
 
     def copied(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -70,7 +70,7 @@ def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, d
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view in which NaN equals itself and -0.0 differs from 0.0."""
+    """View the tensor as integers, so that NaN equals itself and -0.0 differs from 0.0."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])

@@ -13,8 +13,8 @@ from ._hashes import (
     specification_of,
     timed_source,
 )
-from ._inputs import PoisonedAllocations, TooLarge, device, make_inputs, meta_inputs, poison_for, seeded, small_cases
-from ._op import Impl, Inputs, Op, Unsupported, compiled_afresh, op, resolve, with_space
+from ._inputs import MarkedAllocations, TooLarge, device, make_inputs, marker_value, meta_inputs, seeded, small_cases
+from ._op import Impl, Inputs, Op, Unsupported, compiled_afresh, only_impl, op, resolve, with_space
 from ._op_folders import DECLARATION, find_op_folder, load_op_folder, op_folder_of, shadowed_module
 from ._origins import is_installed
 from ._step_hashes import portable_fingerprint

@@ -1,4 +1,4 @@
-"""A case is the keyword arguments of an op's `inputs` function."""
+"""Build, label and select cases. A case is the keyword arguments of an op's `inputs` function."""
 
 import inspect
 import itertools
@@ -13,14 +13,14 @@ Config = dict[str, Any]
 
 
 def values_of(value: Any) -> list[Any]:
-    """A list, range or array gives several values. Anything else is one value, a tuple too."""
+    """List the values in a list, range or array. Anything else, even a tuple, counts as a single value."""
     if isinstance(value, np.ndarray):
         return value.tolist()
     return list(value) if isinstance(value, (list, range)) else [value]
 
 
 def grid(**axes: Any) -> list[Case]:
-    """Every combination of the lists given, the last varying fastest. Join grids with `+`."""
+    """Build a case for every combination of the given lists, the last varying fastest. Join grids with `+`."""
     values = {name: values_of(axis) for name, axis in axes.items()}
     for name, axis in values.items():
         if not axis:
@@ -29,7 +29,7 @@ def grid(**axes: Any) -> list[Case]:
 
 
 def plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON holds it, and as results show it."""
+    """Convert a case or config to JSON values, which is also how results show it."""
     return {name: _plain(value) for name, value in values.items()}
 
 
@@ -52,7 +52,7 @@ def distinct(cases: Iterable[Case]) -> list[Case]:
 
 
 def completed(inputs: Callable[..., Any], case: Mapping[str, Any]) -> Case:
-    """`case` with the defaults of `inputs` filled in, so that equal cases look equal."""
+    """Fill in the defaults of `inputs`, so that equal cases look equal."""
     signature = inspect.signature(inputs)
     try:
         signature.bind(**case)
@@ -66,15 +66,15 @@ def parameters_of(cases: list[Case]) -> list[str]:
     return list(dict.fromkeys(name for case in cases for name in case))
 
 
-def narrowed(cases: list[Case], spare: list[Case], wanted: Mapping[str, Any]) -> list[Case]:
-    """Those of `cases` and `spare` that have the wanted values. Values that none has are put into `cases`."""
+def narrowed(cases: list[Case], extra: list[Case], wanted: Mapping[str, Any]) -> list[Case]:
+    """Select from `cases` and `extra` by the wanted values. Values that no case has are substituted into `cases`."""
     known = parameters_of(cases)
     for name in wanted:
         if name not in known:
             raise ValueError(f"{name} is not a parameter of the cases, which have: {', '.join(known) or 'none'}")
     chosen: list[Case] = []
     for values in grid(**wanted):
-        matches = [case for case in [*cases, *spare] if _has(case, values)]
+        matches = [case for case in [*cases, *extra] if _has(case, values)]
         chosen += matches or _adapted(cases, values)
     return distinct(chosen)
 
@@ -86,12 +86,12 @@ def _has(case: Case, values: Mapping[str, Any]) -> bool:
 def _adapted(cases: list[Case], values: Mapping[str, Any]) -> list[Case]:
     for name, value in values.items():
         matches = [case for case in cases if _has(case, {name: value})]
-        cases = matches or [case | {name: _like(name, case.get(name), value)} for case in cases]
+        cases = matches or [case | {name: _converted(name, case.get(name), value)} for case in cases]
     return cases
 
 
-def _like(name: str, example: Any, value: Any) -> Any:
-    """A command line or a file gives a dtype as its name."""
+def _converted(name: str, example: Any, value: Any) -> Any:
+    """Convert `value` to the type of `example`: a command line or a file gives a dtype by its name."""
     if isinstance(example, torch.dtype) and isinstance(value, str):
         value = getattr(torch, value.removeprefix("torch."), value)
     if isinstance(value, str) and isinstance(example, (torch.dtype, int, float)):

@@ -26,15 +26,15 @@ from ._op import Impl, Op
 from ._origins import is_installed, syntax_of
 
 STAMPS = Path(__file__).parents[1] / "stamps.json"
-# Our own packages are hashed by name only, as libraries are, except for the modules that shape inputs or launches.
+# Our own packages are hashed by name only, like libraries, except for the modules that determine inputs or launches.
 _WORKBENCH_SOURCE = ("workbench.builtin_ops.", "workbench.model_shapes._presets.")
 _RUNTIME_SOURCE = ("_kernels.", "._launchers.", ".sizes.")
 
 
 def fingerprint(*roots: Any) -> str:
-    """The same on every machine and supported Python. It ignores Python's comments, docstrings and layout.
+    """A hash that is the same on every machine and supported Python, and ignores comments, docstrings and layout.
 
-    A built-in kernel keeps its hash through any edit that was proven to leave its machine code and launches alone.
+    A built-in kernel keeps its hash through any edit that was proven not to change its machine code and launches.
     """
     literal = literal_fingerprint(*roots)
     return restamped().get(literal, literal)
@@ -51,12 +51,12 @@ def restamped() -> dict[str, str]:
 
 
 def exact_fingerprint(*roots: Any) -> str:
-    """For this installation: it also covers the loaded bytecode, libraries' versions and the shipped kernels."""
+    """A hash for this installation only. It also covers the bytecode, library versions and the shipped kernels."""
     return digest(Walk(roots, exact=True).parts(roots))[:32]
 
 
 def loaded_code(*roots: Any) -> dict[tuple[str, str], str]:
-    """A hash of each function reached, by module and name, as this process has it in memory."""
+    """Hash each function that is reached, as this process has it in memory. The keys are (module, name)."""
     walk = Walk(roots, exact=True)
     digest(walk.parts(roots))
     return walk.loaded
@@ -67,12 +67,12 @@ def source_of(impl: Impl) -> str:
 
 
 def timed_source(impl: Impl) -> str:
-    """Changes with anything that could change the implementation's time on a given case."""
+    """A hash that changes with anything that could change the implementation's time on a given case."""
     return fingerprint(source_of(impl), fingerprint(impl.op.inputs))
 
 
 def is_source_of(impl: Impl, source: str) -> bool:
-    """Older tables hold a hash with whole paths in it."""
+    """Whether `source` is the implementation's hash. Older tables hold a variant that includes absolute paths."""
     roots = (impl.function,)
     return source in (source_of(impl), digest(Walk(roots, exact=False, whole_paths=True).parts(roots))[:16])
 
@@ -86,13 +86,14 @@ def digest(parts: Iterable[str]) -> str:
 
 
 class Walk:
+    """Walks a value and all that it refers to, and yields the strings to hash."""
+
     def __init__(self, roots: tuple[Any, ...], exact: bool, whole_paths: bool = False) -> None:
         self.loaded: dict[tuple[str, str], str] = {}
         self._seen: dict[int, Any] = {}
         self._exact, self._whole_paths = exact, exact or whole_paths
-        self._own_packages = {
-            root.__module__.partition(".")[0] for root in roots if isinstance(root, types.FunctionType)
-        }
+        functions = [root for root in roots if isinstance(root, types.FunctionType)]
+        self._own_packages = {function.__module__.partition(".")[0] for function in functions}
 
     def _is_library(self, module: str | None) -> bool:
         name = f"{module}."
@@ -122,7 +123,7 @@ class Walk:
             yield from self._object_parts(value)
 
     def _object_parts(self, value: Any) -> Iterator[str]:
-        kind = type(value)
+        kind, is_record = type(value), dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
         if isinstance(value, dict):
             yield from self.parts(list(value.items()))
         elif isinstance(value, (torch.Tensor, np.ndarray)):
@@ -155,16 +156,12 @@ class Walk:
             yield from self._function_parts(value, syntax_of(value.__code__))
         elif isinstance(value, type):
             yield value.__qualname__
-            yield from self.parts([member for name, member in vars(value).items() if _is_written(name, member)])
+            yield from self.parts([member for name, member in vars(value).items() if _is_user_defined(name, member)])
         elif kind.__module__.startswith("triton."):
             yield from self._triton_parts(value)
         elif hasattr(value, "__wrapped__"):
             yield from self.parts(value.__wrapped__)
-        elif (
-            dataclasses.is_dataclass(value)
-            or isinstance(value, types.SimpleNamespace)
-            or not self._is_library(kind.__module__)
-        ):
+        elif is_record or not self._is_library(kind.__module__):
             yield from self.parts([kind, getattr(value, "__dict__", None)])
         else:
             yield re.sub(r" at 0x[0-9a-f]+", "", repr(value))
@@ -177,16 +174,15 @@ class Walk:
                 yield from self.parts(getattr(value, "do_not_specialize", None))
                 yield from self._function_parts(value.fn, ast.parse(value.src))
         elif hasattr(value, "fn"):  # triton.autotune or triton.heuristics
-            yield from self.parts(
-                [value.fn, list(map(str, getattr(value, "configs", []))), getattr(value, "values", None)]
-            )
+            configs = list(map(str, getattr(value, "configs", [])))
+            yield from self.parts([value.fn, configs, getattr(value, "values", None)])
         else:
             yield from self.parts(value.value if hasattr(value, "value") else str(value))
 
     def _function_parts(self, function: types.FunctionType, tree: ast.AST | None) -> Iterator[str]:
         codes = list(_nested(function.__code__))
         bytecode = digest(self.parts([(c.co_code, c.co_names, _constants(c)) for c in codes]))
-        # Not `__module__` and `__qualname__`: a decorator's wrapper borrows those from the function that it wraps.
+        # We avoid `__module__` and `__qualname__`, which a decorator's wrapper copies from the wrapped function.
         home, own_name = function.__globals__.get("__name__", ""), function.__code__.co_qualname
         if "<" not in own_name and "@pytest_ar" not in function.__globals__:  # pytest rewrites asserts
             self.loaded[home, own_name] = bytecode
@@ -199,7 +195,7 @@ class Walk:
             return  # its globals are the library's, and may be caches
         attributes = sorted({name for code in codes for name in code.co_names})
         names = set().union(*map(_global_names, codes)) & function.__globals__.keys()
-        for name in sorted(names - _scratch_names(tree)):
+        for name in sorted(names - _mutated_globals(tree)):
             yield from self._global_parts(self._global(function.__globals__, name), attributes, depth=3)
         for module in self._imported(function, tree):
             yield from self._global_parts(module, attributes, depth=3)
@@ -217,10 +213,10 @@ class Walk:
                         yield importlib.import_module(name, function.__globals__.get("__package__"))
 
     def _global(self, namespace: dict[str, Any], name: str) -> Any:
-        """A path in the module's own folder, such as `__file__`, loses the part that differs between installations."""
+        """Look up a global. A path in the module's folder, such as `__file__`, is made relative to that folder."""
         value, folder = namespace[name], Path(namespace.get("__file__") or "").parent
         if not self._whole_paths and isinstance(value, (str, Path)) and folder.is_absolute():
-            with contextlib.suppress(ValueError):  # it lies elsewhere, or is no path
+            with contextlib.suppress(ValueError):  # the value is outside that folder, or is not a path
                 return Path(value).relative_to(folder)
         return value
 
@@ -232,8 +228,8 @@ class Walk:
                     yield from self._global_parts(self._global(vars(value), name), attributes, depth - 1)
 
 
-def _is_written(name: str, member: Any) -> bool:
-    """A class's methods and constants, but not those that dataclasses or NamedTuple add, which differ by Python."""
+def _is_user_defined(name: str, member: Any) -> bool:
+    """True for a class's own methods and constants. Those that dataclasses or NamedTuple add vary between Pythons."""
     member = getattr(member, "__func__", member)
     if isinstance(member, types.FunctionType):
         is_generated = member.__code__.co_filename == "<string>" or hasattr(member, "__wrapped__")
@@ -242,8 +238,8 @@ def _is_written(name: str, member: Any) -> bool:
     return not (is_descriptor or name.startswith(("__", "_field", "_abc")))
 
 
-def _scratch_names(tree: ast.AST | None) -> set[str]:
-    """Globals that the function itself fills, such as a cache of workspaces. They are state, not source."""
+def _mutated_globals(tree: ast.AST | None) -> set[str]:
+    """The globals that the function itself fills, such as a cache of workspaces. They are state, not source."""
     names = set()
     for node in ast.walk(tree) if tree else ():
         stores = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)

@@ -26,8 +26,8 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def poison_for(dtype: torch.dtype, second: bool = False) -> float | int:
-    """Two unlikely values. A right answer can equal one of them, but not both."""
+def marker_value(dtype: torch.dtype, second: bool = False) -> float | int:
+    """One of two unlikely values that mark unwritten memory. A right answer can equal one of them, but not both."""
     if dtype == torch.bool:
         return not second
     if dtype.is_floating_point or dtype.is_complex:
@@ -35,26 +35,26 @@ def poison_for(dtype: torch.dtype, second: bool = False) -> float | int:
     return torch.iinfo(dtype).max // (5 if second else 3)
 
 
-class PoisonedAllocations(TorchFunctionMode):
-    """Fills what `torch.empty` returns. The allocator would often hand back an earlier, right answer."""
+class MarkedAllocations(TorchFunctionMode):
+    """Fills what `torch.empty` returns with the marker, since reused memory often holds an earlier, right answer."""
 
-    def __init__(self, second: bool = False, most_elements: int | None = None) -> None:
+    def __init__(self, second: bool = False, max_elements: int | None = None) -> None:
         super().__init__()
-        self._second, self._most = second, most_elements
+        self._second, self._max_elements = second, max_elements
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._most is not None and func in _FACTORIES:
+        if self._max_elements is not None and func in _FACTORIES:
             shape_only = {k: v for k, v in kwargs.items() if k not in ("generator", "out", "pin_memory")}
-            if func(*args, **{**shape_only, "device": "meta"}).numel() > self._most:
+            if func(*args, **{**shape_only, "device": "meta"}).numel() > self._max_elements:
                 raise TooLarge
         result = func(*args, **kwargs)
-        return result.fill_(poison_for(result.dtype, self._second)) if func in _UNINITIALISED else result
+        return result.fill_(marker_value(result.dtype, self._second)) if func in _UNINITIALISED else result
 
 
 @contextlib.contextmanager
 def seeded(seed: int, on: torch.device) -> Iterator[None]:
-    """Leaves the notebook's own random streams as they were."""
+    """Seed Python, NumPy and torch, and restore the notebook's own random states afterwards."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[on] if on.type == "cuda" else []):
         random.seed(seed)
@@ -69,16 +69,16 @@ def seeded(seed: int, on: torch.device) -> Iterator[None]:
             np.random.set_state(states[1])
 
 
-def make_inputs(op: Op, case: Case, seed: int = 0, most_elements: int | None = None) -> Inputs:
+def make_inputs(op: Op, case: Case, seed: int = 0, max_elements: int | None = None) -> Inputs:
     on = device()
-    with seeded(seed, on), on, PoisonedAllocations(most_elements=most_elements):
+    with seeded(seed, on), on, MarkedAllocations(max_elements=max_elements):
         inputs = op.inputs(**case)
     if not isinstance(inputs, dict):
         raise TypeError(f"the inputs function of {op.name} returned {type(inputs).__name__} but must return a dict")
     for name in op.writes:
         if name.partition(".")[0].partition("[")[0] not in inputs:
             raise ValueError(f"{op.name} writes {name!r}, but its inputs are: {', '.join(inputs)}")
-    if most_elements is not None and any(t.numel() > most_elements for t in tensors_in(inputs).values()):
+    if max_elements is not None and any(t.numel() > max_elements for t in tensors_in(inputs).values()):
         raise TooLarge
     # `inputs` may return tensors that the notebook holds. A deep copy keeps their strides and aliasing.
     storages: dict[int, Any] = {}
@@ -86,34 +86,34 @@ def make_inputs(op: Op, case: Case, seed: int = 0, most_elements: int | None = N
 
 
 def small_cases(op: Op, cases: list[Case]) -> list[Case]:
-    """The cases that suit the interpreter, or else the smallest ones."""
-    most_elements = 2**19
-    while not (small := [case for case in cases if _fits(op, case, most_elements)]):
-        most_elements *= 2
+    """Select the cases that are small enough for the interpreter, or else the smallest ones."""
+    max_elements = 2**19
+    while not (small := [case for case in cases if _fits(op, case, max_elements)]):
+        max_elements *= 2
     return small
 
 
-def _fits(op: Op, case: Case, most_elements: int) -> bool:
+def _fits(op: Op, case: Case, max_elements: int) -> bool:
     try:
-        make_inputs(op, case, most_elements=most_elements)
+        make_inputs(op, case, max_elements=max_elements)
     except TooLarge:
         return False
     return True
 
 
 def meta_inputs(op: Op, case: Case) -> Inputs:
-    """Shapes, strides and alignment, which are all that a launch is specialised for."""
+    """Build the case's inputs on the meta device, with the shapes, strides and alignment that Triton compiles for."""
     inputs = None
-    # A small case is built for real, or an `inputs` that caches its tensors would keep meta ones for later checks.
+    # Build a small case for real. Otherwise an `inputs` that caches its tensors would keep meta ones for checks.
     with contextlib.suppress(TooLarge):
-        inputs = make_inputs(op, case, most_elements=2**20)
+        inputs = make_inputs(op, case, max_elements=2**20)
     if inputs is None:
         with seeded(0, torch.device("meta")), torch.device("meta"):
             inputs = op.inputs(**case)
     starts: dict[torch.UntypedStorage, int] = {}
 
     def on_meta(_: str, tensor: torch.Tensor) -> torch.Tensor:
-        # Every meta storage starts at address 0, and a launcher would take them all to overlap.
+        # Every meta storage starts at address 0, so without offsets a launcher would see them all as overlapping.
         start = starts.setdefault(tensor.untyped_storage(), (len(starts) + 1) << 48)
         offset = start // tensor.itemsize + int(tensor.storage_offset())
         return meta_tensor(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)

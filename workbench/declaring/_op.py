@@ -1,4 +1,4 @@
-"""Declare an op, and the implementations that compete on it."""
+"""Declare an op, with its implementations and peers."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ class Unsupported(ValueError):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Impl:
-    """One way to compute an op. Call it like the function that it wraps; on a CPU it is interpreted."""
+    """An implementation or peer of an op. Call it like the function that it wraps; on a CPU it is interpreted."""
 
     op: "Op"
     name: str
@@ -49,11 +49,12 @@ class Impl:
 
     @property
     def defaults(self) -> Config:
+        """The default value of each swept config parameter, from the launcher's signature."""
         parameters = inspect.signature(self.function).parameters
         return {name: parameters[name].default for name in self.space}
 
     def _missing(self) -> str | None:
-        """Why this peer cannot be imported, if it cannot."""
+        """The reason why this peer cannot be imported, or None."""
         try:
             if self.requires:
                 importlib.import_module(self.requires)
@@ -71,7 +72,7 @@ class Impl:
         return self._tuned(inputs, this_arch()) if torch.cuda.is_available() else self.defaults
 
     def _tuned(self, inputs: Inputs, arch: str) -> Config:
-        """The defaults, under the tuned table's choice for that architecture."""
+        """The defaults, overridden by the tuned table's entry for that architecture."""
         if not (self.space and self.op.table_case):
             return self.defaults
         return self._tuned_at(self.op.table_case(**inputs), arch)
@@ -80,7 +81,7 @@ class Impl:
         choice = runtime.tuned_choice(self.op.name, arch, table_case, backend=self.name)
         return self.defaults | dict(choice.config if choice else {})
 
-    def _require_takes(self, config: Config) -> None:
+    def _check_config(self, config: Config) -> None:
         parameters = inspect.signature(self.function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         if (unknown := config.keys() - parameters.keys()) and not takes_any:
@@ -88,14 +89,14 @@ class Impl:
 
 
 def compiled_afresh(function: Function) -> Function:
-    """`torch.compile` for one shape.
+    """Apply `torch.compile` for one shape.
 
-    Dynamo files its work under the code object, and after eight shapes quietly runs eagerly instead.
-    A copy of the code has a file of its own.
+    Dynamo caches its work on the code object, and silently runs eagerly after eight shapes. A copy of the code object
+    has a cache of its own.
     """
     if not isinstance(function, types.FunctionType):
         return compiled_afresh(lambda *args, **kwargs: function(*args, **kwargs))
-    # Not a wrapper: Dynamo would look for an inlined function's globals in the worker's own __main__.
+    # A wrapper would not do: Dynamo would look for an inlined function's globals in the worker's own __main__.
     code = function.__code__.replace()
     copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -104,7 +105,7 @@ def compiled_afresh(function: Function) -> Function:
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """A reference, its cases and its implementations. Made by `op`; `an_op["name"]` gives an implementation."""
+    """An op's reference, cases and implementations. `op` creates it, and `an_op["name"]` gives an implementation."""
 
     name: str
     reference: Function
@@ -148,11 +149,11 @@ class Op:
         where: Function | None = None,
         **space: Any,
     ) -> Any:
-        """Decorate a launcher that takes the reference's arguments. One of the same name is replaced.
+        """Add the decorated launcher as an implementation, in place of any with the same name.
 
-        Each keyword lists the values to sweep for one of the launcher's own keyword arguments, whose
-        default is the incumbent. `where` takes any of those and of the case's parameters by name, and
-        says whether to try that config.
+        The launcher takes the reference's arguments. Each keyword in `space` lists the values to sweep for one of the
+        launcher's own keyword arguments, whose default is the incumbent. `where` takes any of those and of the case's
+        parameters by name, and says whether to try that config.
         """
 
         def add(function: Function) -> Impl:
@@ -171,10 +172,11 @@ class Op:
         requires: str | None = None,
         adapter: Function | None = None,
     ) -> Any:
-        """Decorate a rival to measure against. It is left out, with the reason, if `requires` cannot be imported.
+        """Add the decorated function as a peer: a competing implementation to measure against.
 
-        `adapter(peer, **arguments)` is for a rival with another contract, such as results in another order. It calls
-        the rival and returns what the reference would. Checks go through it, and timing does not.
+        The peer is left out, with the reason, if the module `requires` cannot be imported. `adapter(peer, **arguments)`
+        is for a peer with another contract, such as results in another order. It calls the peer and returns what the
+        reference would. Checks use the adapter, and timing does not.
         """
 
         def add(function: Function) -> Impl:
@@ -216,25 +218,25 @@ def op(
     repeatable: bool = True,
     table_case: Callable[..., dict[str, Any]] | None = None,
 ) -> Callable[[Function], Op]:
-    """Decorate a plain torch function, to make it the specification of an op.
+    """Declare an op. The decorated function, in plain torch, becomes its reference.
 
     inputs: takes a case and returns the arguments as a dict. It runs seeded, on the workbench's device.
     cases: the cases to check and time, usually a `grid`.
     writes: the arguments that are written. Whatever is returned is compared too.
-    checks: awkward cases, which are checked but not timed.
+    checks: edge cases, which are checked but not timed.
     compare: `(got, expected, inputs)`, raising AssertionError; the first two map output names to tensors.
-    rtol, atol: in place of the tolerances of `assert_close`.
-    nbytes: takes the arguments, gives the fewest bytes to move. By default each tensor counts once.
+    rtol, atol: replace the default tolerances of `assert_close`.
+    nbytes: takes the arguments and returns the minimum number of bytes to move. By default each tensor counts once.
     eager: torch code to time, if the reference is slower than what an engineer would write.
-    cache: "cold" or "warm": where the op finds its inputs in real use, and so which time counts.
+    cache: "warm" if the op's inputs are in the L2 cache in real use, and "cold" if not. It decides which time counts.
     repeatable: False if two runs may differ in their last bits, as with atomic float adds.
-    table_case: takes the arguments, gives the fields by which the op looks up its tuned table.
+    table_case: takes the arguments and returns the fields by which the op looks up its tuned table.
     """
     if cache not in ("cold", "warm"):
         raise ValueError(f"cache is {cache!r} but must be 'cold' or 'warm'")
     if isinstance(writes, str):
         raise TypeError(f"writes is a string but must be a list, such as [{writes!r}]")
-    timed, awkward = _completed("cases", inputs, cases), _completed("checks", inputs, checks)
+    timed, edge_cases = _completed("cases", inputs, cases), _completed("checks", inputs, checks)
     if not timed:
         raise ValueError("cases is empty")
 
@@ -243,20 +245,10 @@ def op(
         if not re.fullmatch(r"\w[\w.-]*", op_name):
             raise ValueError(f"name is {op_name!r} but also names files: use letters, digits, '_', '.' and '-'")
         declared = Op(
-            op_name,
-            reference,
-            inputs,
-            timed,
-            awkward,
-            tuple(writes),
-            compare,
-            rtol,
-            atol,
-            nbytes,
-            table_case,
-            cache,
-            repeatable,
-        )
+            name=op_name, reference=reference, inputs=inputs, cases=timed, checks=edge_cases, writes=tuple(writes),
+            compare=compare, rtol=rtol, atol=atol, nbytes=nbytes, table_case=table_case, cache=cache,
+            repeatable=repeatable,
+        )  # fmt: skip
         for peer, is_compiled in (("torch eager", False), ("torch.compile", True)):
             declared.impls[peer] = Impl(declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled)
         return declared
@@ -272,7 +264,7 @@ def _completed(name: str, inputs: Function, cases: Iterable[Mapping[str, Any]]) 
 
 
 def resolve(targets: Sequence[Op | Impl]) -> list[Impl]:
-    """The implementations named. An op stands for all of its own, without its peers."""
+    """List the implementations that the targets name. An op stands for all of its own, without its peers."""
     impls: list[Impl] = []
     for target in targets:
         if not isinstance(target, (Op, Impl)):
@@ -288,3 +280,12 @@ def resolve(targets: Sequence[Op | Impl]) -> list[Impl]:
     if len({impl.name for impl in impls}) < len(impls):
         raise ValueError(f"{impls} must have different names")
     return impls
+
+
+def only_impl(target: Op | Impl, preferred: str | None = None) -> Impl:
+    """The one implementation that the target names. If an op has several, it must have one called `preferred`."""
+    first, *others = impls = resolve([target])
+    if others and preferred not in first.op.impls:
+        choices = ", ".join(f"{target.name}[{impl.name!r}]" for impl in impls)
+        raise ValueError(f"{target.name} has {len(impls)} implementations; choose one: {choices}")
+    return first.op[preferred] if others and preferred else first

@@ -14,7 +14,7 @@ _loaded: dict[str, tuple[dict[Path, bytes], Op]] = {}
 
 
 def find_op_folder(name: object) -> Path | None:
-    """The folder of that name, if it is the current one or lies in it."""
+    """Find the op's folder of that name, which must be the current folder or lie directly in it."""
     if not (isinstance(name, str) and name.isidentifier()):
         return None
     here = Path.cwd()
@@ -22,14 +22,14 @@ def find_op_folder(name: object) -> Path | None:
 
 
 def op_folder_of(path: Path) -> Path | None:
-    """The op's folder, given that or its declaration."""
+    """The op's folder, if `path` is such a folder or the declaration in one."""
     folder = path.parent if path.name == DECLARATION else path
     is_package = all((folder / name).is_file() for name in (DECLARATION, "__init__.py"))
     return folder.resolve() if is_package else None
 
 
 def shadowed_module(name: str) -> str | None:
-    """Where the module is that an op's package of this name would hide. Another op's does not count."""
+    """The location of the module that an op's package of this name would hide, if any. Another op does not count."""
     if name in sys.modules:
         origin = getattr(sys.modules[name], "__file__", None)
         places = list(getattr(sys.modules[name], "__path__", []))
@@ -43,7 +43,7 @@ def shadowed_module(name: str) -> str | None:
 
 
 def load_op_folder(folder: Path) -> Op:
-    """The same op each time, until one of its files changes: a check must not vouch for an earlier kernel."""
+    """Import the folder's op, and import it again when a file changes, so that a check never passes an old kernel."""
     name = folder.name
     sources = {path: path.read_bytes() for path in _sources(folder)}
     if name not in _loaded or _loaded[name][0] != sources or name not in sys.modules:
@@ -57,7 +57,7 @@ def load_op_folder(folder: Path) -> Op:
 
 
 def _sources(folder: Path) -> list[Path]:
-    """The package's code, CUDA included. Other folders in it may be large, such as an environment."""
+    """List the package's Python and CUDA files. Other subfolders, such as a venv, may be large and are skipped."""
     inner = [path.parent for path in folder.glob("*/__init__.py")]
     own = [path for path in folder.iterdir() if path.suffix in (".py", ".cu", ".cuh") and path.is_file()]
     return own + [path for package in inner for path in _sources(package)]
@@ -65,13 +65,13 @@ def _sources(folder: Path) -> list[Path]:
 
 def _import(folder: Path) -> Op:
     name = folder.name
-    _forget(name)
+    _unload(name)
     importlib.invalidate_caches()
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     assert spec is not None
     assert spec.loader is not None
     package = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # Python would take cached bytecode for current after an edit in the same second that keeps the file's size.
+    # After an edit in the same second that keeps the file's size, Python would use the stale cached bytecode.
     setting, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         spec.loader.exec_module(package)
@@ -80,13 +80,13 @@ def _import(folder: Path) -> Op:
             raise ValueError(f"{folder / DECLARATION} declares no op with its folder's name, {name}")
         return op
     except BaseException:
-        _forget(name)
+        _unload(name)
         raise
     finally:
         sys.dont_write_bytecode = setting
 
 
-def _forget(package: str) -> None:
+def _unload(package: str) -> None:
     for name in list(sys.modules):
         # pytest may be in the middle of importing the folder's test.
         if name.partition(".")[0] == package and not name.startswith(f"{package}.test_"):

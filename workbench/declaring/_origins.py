@@ -1,4 +1,4 @@
-"""Where code comes from: an installed library or the user's own files, and which text defines a function."""
+"""Find where code comes from: whether a package is installed or the user's own, and the source of a function."""
 
 import ast
 import functools
@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def is_installed(package: str) -> bool:
-    """Part of Python or installed by a package manager, which an editable install is not."""
+    """Whether the package is part of Python or was installed by a package manager. An editable install is neither."""
     if package in sys.stdlib_module_names:
         return True
     if package in sys.modules:
@@ -23,11 +23,11 @@ def is_installed(package: str) -> bool:
     if origin is None:
         return False
     path = Path(origin)
-    return _holds_packages(path.parent.parent if path.stem == "__init__" else path.parent)
+    return _is_package_root(path.parent.parent if path.stem == "__init__" else path.parent)
 
 
 @functools.cache
-def _holds_packages(folder: Path) -> bool:
+def _is_package_root(folder: Path) -> bool:
     return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
 
 
@@ -39,15 +39,12 @@ def syntax_of(code: types.CodeType) -> ast.AST | None:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     except (OSError, SyntaxError):
         return None
-    spots = [(line, start) for line, _, start, end in code.co_positions() if line and start is not None and end]
-    holders = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno and all(_holds(node, s) for s in spots)
-    ]
-    return holders[-1] if holders and spots else None  # the walk reaches the innermost last
+    positions = [(line, start) for line, _, start, end in code.co_positions() if line and start is not None and end]
+    lambdas = [node for node in ast.walk(tree) if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
+    enclosing = [node for node in lambdas if all(_contains(node, position) for position in positions)]
+    return enclosing[-1] if enclosing and positions else None  # the walk reaches the innermost last
 
 
-def _holds(node: ast.Lambda, spot: tuple[int, int]) -> bool:
+def _contains(node: ast.Lambda, position: tuple[int, int]) -> bool:
     body = node.body
-    return (body.lineno, body.col_offset) <= spot <= (body.end_lineno or 0, body.end_col_offset or 0)
+    return (body.lineno, body.col_offset) <= position <= (body.end_lineno or 0, body.end_col_offset or 0)

@@ -18,7 +18,7 @@ from serving_kernels.runtime import CudaKernel
 from ._hashes import Walk, digest
 from ._op import Impl, Op
 
-# The libraries' types that hold code or constants. Their other objects, such as a tokenizer, hold state.
+# These library types hold code or constants. Other library objects, such as a tokenizer, hold state.
 _SOURCE = (
     *(types.NoneType, int, float, str, bytes, range, tuple, list, set, frozenset, dict, enum.Enum, torch.dtype),
     *(type, types.ModuleType, types.SimpleNamespace, functools.partial, staticmethod, classmethod, property),
@@ -27,7 +27,7 @@ _SOURCE = (
 
 
 def portable_fingerprint(*roots: Any) -> str:
-    """Covers code and plain constants, but not tensors, devices or the state of libraries' objects."""
+    """Hash code and plain constants, but not tensors, devices or the state of library objects."""
     return digest(_PortableWalk(roots, exact=False).parts(roots))[:16]
 
 
@@ -53,7 +53,7 @@ class _PortableWalk(Walk):
             yield from self.parts([value._function, value.sizes, value._copy])
         elif isinstance(value, GraphPolicy):
             yield from self.parts([value.prefill, value.decode, value._fallbacks])
-        elif isinstance(value, torch.nn.Module):  # whose private attributes differ between torch's releases
+        elif isinstance(value, torch.nn.Module):  # its private attributes differ between torch releases
             public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
             yield from self.parts([type(value), public, dict(value.named_children())])
         else:

@@ -1,18 +1,21 @@
-"""The compiled kernels of one call, and the difference between two such, as plain data."""
+"""The compiled kernels of one call, and the difference between two calls, as plain data."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..common import Shown
+from ..common import Displayable
 from ._diff import Change, KernelDiff, compare_kernels
 from ._result import FORMS, Kernel, Line
 
 
 @dataclass(frozen=True, repr=False)
-class Assembly(Shown):
-    """One kernel for each launch. With a single launch, its fields can be read here: `.registers`, `.loads`."""
+class Assembly(Displayable):
+    """The result of `assembly`: one compiled kernel for each launch.
+
+    If there is only one launch, its kernel's fields can be read directly, as in `.registers` or `.loads`.
+    """
 
     name: str
     arch: str
@@ -34,9 +37,10 @@ class Assembly(Shown):
         return [*super().__dir__(), *(Kernel.__dataclass_fields__ if len(self.kernels) == 1 else ())]
 
     def at(self, *lines: str | int, forms: str | Sequence[str] = FORMS) -> "Assembly":
-        """Only the lines that hold one of these texts or have one of these numbers, shown open.
+        """Return an excerpt with only the lines that contain one of these texts or have one of these numbers.
 
-        `forms` picks among "ir", "ptx" and "sass". The summed-up figures stay those of the whole kernel.
+        The excerpt shows their instructions, in the `forms` chosen from "ir", "ptx" and "sass". Totals such as
+        `instructions` still describe the whole kernel.
         """
         forms = [forms] if isinstance(forms, str) else list(forms)
         if not forms or not set(forms) <= set(FORMS):
@@ -54,20 +58,23 @@ class Assembly(Shown):
         return dataclasses.replace(self, kernels=kernels, _forms=shown, _is_excerpt=True)
 
     def diff(self, other: "Assembly") -> "AssemblyDiff":
-        """The figures of both, and the source lines whose SASS differs by opcode."""
+        """Compare with another assembly: the totals of both, and the source lines whose SASS opcodes differ."""
         if not isinstance(other, Assembly):
             raise TypeError(f"other is {type(other).__name__} but must be a result of wb.assembly")
         return AssemblyDiff(self, other, compare_kernels(self.kernels, other.kernels))
 
 
 @dataclass(frozen=True, repr=False)
-class AssemblyDiff(Shown):
+class AssemblyDiff(Displayable):
+    """The result of `Assembly.diff`: two assemblies, and their differences for each launch."""
+
     before: Assembly
     after: Assembly
     kernels: tuple[KernelDiff, ...]
 
     @property
     def changes(self) -> tuple[Change, ...]:
+        """The source lines whose opcodes differ, over all kernels."""
         return tuple(change for kernel in self.kernels for change in kernel.changes)
 
 

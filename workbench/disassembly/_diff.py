@@ -1,4 +1,4 @@
-"""Where two compilations differ, by source line and opcode."""
+"""Find where two compilations differ, by source line and opcode."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Change:
-    """A source line, and how many SASS instructions of each opcode it has on either side."""
+    """A source line that compiled differently, with its number of SASS instructions by opcode on either side."""
 
     file: str
     number: int
@@ -23,7 +23,7 @@ class Change:
 
 @dataclass(frozen=True)
 class KernelDiff:
-    """A side is None if only the other one has this launch."""
+    """The differences in one launch. `before` or `after` is None if only the other side has this launch."""
 
     before: Kernel | None
     after: Kernel | None
@@ -38,7 +38,7 @@ def compare_kernels(before: Sequence[Kernel], after: Sequence[Kernel]) -> tuple[
 def _changes(before: Kernel | None, after: Kernel | None) -> tuple[Change, ...]:
     if before is None or after is None:
         return ()
-    # By text where the place differs, so that an edited kernel's lines find their older selves.
+    # Lines that have moved are matched by text, so that an edited kernel can be compared with its older version.
     pairs = _paired(
         before.lines,
         after.lines,
@@ -59,12 +59,12 @@ def _opcodes(line: Line | None) -> dict[str, int]:
 
 
 def _paired(old: Sequence[T], new: Sequence[T], *keys: Callable[[T], Hashable]) -> list[tuple[T | None, T | None]]:
-    """Matches by each key in turn what the keys before it left over."""
+    """Pair the items by the first key, then pair what is left by the next key, and so on."""
     partners: dict[int, T] = {}
-    spare = list(new)
+    unmatched = list(new)
     for key in keys:
         for index, item in enumerate(old):
-            match = next((i for i, other in enumerate(spare) if key(other) == key(item)), None)
+            match = next((i for i, other in enumerate(unmatched) if key(other) == key(item)), None)
             if index not in partners and match is not None:
-                partners[index] = spare.pop(match)
-    return [*((item, partners.get(index)) for index, item in enumerate(old)), *((None, item) for item in spare)]
+                partners[index] = unmatched.pop(match)
+    return [*((item, partners.get(index)) for index, item in enumerate(old)), *((None, item) for item in unmatched)]

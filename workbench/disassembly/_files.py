@@ -1,4 +1,4 @@
-"""Turn the paths in a compiler's line tables into the user's own files, under short names."""
+"""Map the paths in a compiler's line tables to short names for the user's own files."""
 
 import linecache
 import os
@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
-Place = tuple[str, int]
+SourceLine = tuple[str, int]
 Frame = tuple[str, int, int]  # path, line and column
 
-NOWHERE: Place = ("", 0)
+NO_SOURCE: SourceLine = ("", 0)
 
 
 class Files:
@@ -27,8 +27,8 @@ class Files:
         self._names = {os.path.normpath(path): names[path] for path in sorted(sources, key=len, reverse=True)}
         self._found: dict[str, str | None] = {}
 
-    def own_name(self, path: str) -> str | None:
-        """None for Triton's library and CUDA's headers. Compilers put the working folder before a bare name."""
+    def user_file_name(self, path: str) -> str | None:
+        """The short name, or None for Triton's and CUDA's own files. Compilers prefix a bare name with the cwd."""
         if path not in self._found:
             whole = os.path.normpath(path)
             matches = (name for own, name in self._names.items() if whole == own or whole.endswith(f"/{own}"))
@@ -36,14 +36,15 @@ class Files:
         return self._found[path]
 
     def name(self, path: str) -> str:
-        return self.own_name(path) or os.path.basename(path)
+        return self.user_file_name(path) or os.path.basename(path)
 
-    def places(self, frames: Iterable[Frame]) -> tuple[Place, ...]:
+    def places(self, frames: Iterable[Frame]) -> tuple[SourceLine, ...]:
         """The user's lines in a stack of inlined calls, innermost first. Line 0 is the compiler's own."""
-        return tuple((name, line) for path, line, _ in frames if line and (name := self.own_name(path))) or (NOWHERE,)
+        lines = tuple((name, line) for path, line, _ in frames if line and (name := self.user_file_name(path)))
+        return lines or (NO_SOURCE,)
 
 
 def _is_cell(path: str) -> bool:
-    """A cell is in the line cache with no time of change, even where a debugger has written it to disk."""
+    """Whether `path` is a notebook cell, which has no mtime in the line cache even if a debugger wrote it to disk."""
     entry = linecache.cache.get(path, ())
     return not os.path.exists(path) or (len(entry) == 4 and entry[1] is None)

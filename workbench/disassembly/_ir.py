@@ -18,7 +18,7 @@ def frames_in(ir: str) -> list[Frame]:
 
 
 def operations(ir: str) -> Iterator[tuple[str, list[Frame]]]:
-    """Each operation with its stack of inlined calls, innermost first."""
+    """Yield each operation with its stack of inlined calls, innermost first."""
     aliases = dict(re.findall(r"(?m)^(#loc\d*) = (.*)", ir))
 
     @functools.cache
@@ -37,7 +37,7 @@ def operations(ir: str) -> Iterator[tuple[str, list[Frame]]]:
             if line.endswith("{"):
                 regions.append(len(found))
             found.append((_LOCATION.sub("", line).rstrip("({ "), stack))
-        elif not line.endswith("{"):  # a loop or a reduction has its location where it ends
+        elif not line.endswith("{"):  # the location of a loop or a reduction follows its closing brace
             start = regions.pop()
             found[start] = found[start][0], stack
     yield from found

@@ -13,7 +13,7 @@ _FUNCTION = re.compile(r"(?:\.\w+\s+)*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]
 
 
 def stacks(ptx: str, known: list[Frame]) -> dict[int, list[Frame]]:
-    """For each line of `ptx`, its stack of inlined calls, innermost first. `known` are the frames of the IR."""
+    """Map each line of `ptx` to its stack of inlined calls, innermost first. `known` are the frames of the IR."""
     paths = {match[2]: _unescaped(match[3]) for match in _FILE.finditer(ptx)}
     by_name = {(os.path.basename(path), line, column): (path, line, column) for path, line, column in known}
     latest: dict[Frame, list[Frame]] = {}
@@ -26,7 +26,7 @@ def stacks(ptx: str, known: list[Frame]) -> dict[int, list[Frame]]:
             in_asm = "begin" in line
         elif _FUNCTION.match(line):
             stack = []
-        # Newer LLVMs count on through the lines of inline assembly, which puts a load on some later statement.
+        # Newer LLVMs advance the source line inside inline assembly, which attributes a load to a later statement.
         elif (loc := _LOC.match(line)) and not in_asm:
             frame = paths[loc[1]], int(loc[2]), int(loc[3])
             if loc[4]:
@@ -72,7 +72,7 @@ def _bodies(ptx: str) -> dict[str, list[tuple[int, str]]]:
 
 
 def without_folders(ptx: str, files: Files) -> str:
-    """Also without the debug sections, which spell the paths out in bytes."""
+    """Shorten the paths, and remove the debug sections, which spell them out in bytes."""
     ptx = re.sub(r"(?ms)^\s*\.section\s+\.debug.*?\}", "", ptx)
     ptx = re.sub(r"(?m)^(\s*\.loc\s.*?)\s*//.*", r"\1", ptx)
     return _FILE.sub(lambda match: f'{match[1]}"{files.name(_unescaped(match[3]))}"', ptx)

@@ -6,13 +6,13 @@ FORMS = ("ir", "ptx", "sass")
 
 
 def opcode(instruction: str) -> str:
-    """Of a SASS instruction, with its modifiers and without its predicate: `LDG.E.128`."""
+    """The opcode of a SASS instruction, with its modifiers and without its predicate, such as `LDG.E.128`."""
     return instruction.split()[instruction.startswith("@")]
 
 
 @dataclass(frozen=True)
 class Line:
-    """A source line and what came of it. What the compiler gives no line is under the file "" and line 0."""
+    """A source line and the code compiled from it. Code that has no source line is under file "" and line 0."""
 
     file: str
     number: int
@@ -24,7 +24,11 @@ class Line:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Counts are of SASS instructions as written, not as run. Loads and stores map bytes a thread to a count."""
+    """One compiled kernel: its resource usage, instruction counts and listings.
+
+    The counts are static: they count SASS instructions in the code, not executions. The loads and stores map an access
+    width, in bytes per thread, to a count.
+    """
 
     name: str
     language: str

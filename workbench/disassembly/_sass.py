@@ -12,7 +12,7 @@ import triton
 from ._result import opcode
 
 _WIDTHS = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
-# From sm_90 on, a kernel that uses shared memory is listed with the driver's own kilobyte.
+# From sm_90 on, the listed shared memory of a kernel that uses any includes a kilobyte that the driver reserves.
 _RESERVED_SHARED = 1024
 
 
@@ -22,18 +22,18 @@ class Instruction(NamedTuple):
     labels: tuple[str, ...]
 
 
-class Machine(NamedTuple):
+class Disassembly(NamedTuple):
     instructions: list[Instruction]
     registers: int
     stack_bytes: int
     static_shared_bytes: int
 
 
-def disassembled(cubin: bytes, symbol: str, capability: int) -> Machine:
+def disassembled(cubin: bytes, symbol: str, capability: int) -> Disassembly:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        # By PTX line: the cubin's own source lines lack inlined calls in Triton 3.6 and misplace loads in 3.9.
+        # Ask for PTX lines: the cubin's source lines lack inlined calls in Triton 3.6 and misplace loads in 3.9.
         listing = _output(triton.knobs.nvidia.nvdisasm.path, "--print-code", "--print-line-info-ptx", file.name)
         usage = _output(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name)
     used = re.search(rf"Function {re.escape(symbol)}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage)
@@ -43,7 +43,7 @@ def disassembled(cubin: bytes, symbol: str, capability: int) -> Machine:
     if capability >= 90 and shared >= _RESERVED_SHARED:
         shared -= _RESERVED_SHARED
     code = listing.partition(f"\n.text.{symbol}:\n")[2].partition("\n//-----")[0]
-    return Machine(_instructions(code), registers, stack, shared)
+    return Disassembly(_instructions(code), registers, stack, shared)
 
 
 def _output(*command: str) -> str:
@@ -62,7 +62,7 @@ def _instructions(code: str) -> list[Instruction]:
             ptx_line = int(location[1])
         elif label := re.fullmatch(r"(\S+):", line):
             labels.append(label[1])
-            if label[1].startswith("$"):  # a subroutine; the compiler's own have no lines
+            if label[1].startswith("$"):  # a subroutine; those that the compiler adds have no source lines
                 ptx_line = 0
         elif instruction := re.match(r"\s*/\*[0-9a-f]+\*/(.*);", line):
             found.append(Instruction(" ".join(instruction[1].split()), ptx_line, tuple(labels)))
@@ -74,7 +74,7 @@ def _instructions(code: str) -> list[Instruction]:
 
 
 def by_width(instructions: Iterable[str], *kinds: str) -> dict[int, int]:
-    """How many of the instructions of these kinds move each number of bytes a thread, widest first."""
+    """Count the instructions of these kinds by the bytes that they move per thread, widest first."""
     widths: Counter[int] = Counter()
     for instruction in instructions:
         kind, *modifiers = opcode(instruction).split(".")

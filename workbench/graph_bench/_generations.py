@@ -1,12 +1,13 @@
 """Check that several ways to generate give the same tokens, then time each token of each."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..checking import Mismatch
-from ..common import Sampler, interleaved
-from ._latencies import Generations
+from ..common import interleaved
+from ._result import Generations
 from ._steps import Clock, Compare, require_agreement, wait_for_device
 
 Generate = Callable[[], Iterator[Any]]
@@ -22,7 +23,7 @@ def same_tokens(got: Steps, expected: Steps) -> None:
 def time_generations(
     variants: Mapping[str, Generate], compare: Compare, rounds: int, clock: Clock
 ) -> tuple[list[Generations], list[str]]:
-    """Also the reasons for which variants were left out."""
+    """Return the samples of each variant, and the reasons why any were left out."""
     outputs, left_out = {}, []
     for name, generate in variants.items():
         try:
@@ -34,32 +35,29 @@ def time_generations(
         require_agreement(compare, outputs[name], next(iter(outputs.values())), name, {})
     waits: dict[str, list[list[float]]] = {name: [] for name in outputs}
 
-    def sampler(name: str) -> Sampler:
-        def sample() -> float:
-            steps, taken = _run(name, variants[name], clock)
-            if list(map(len, steps)) != counts[name]:
-                raise ValueError(f"{name} yields other numbers of tokens when it is repeated, so rounds would differ")
-            waits[name].append(taken)
-            return sum(taken)
+    def sample(name: str) -> float:
+        steps, taken = _run(name, variants[name], clock)
+        if list(map(len, steps)) != counts[name]:
+            raise ValueError(f"{name} yields different numbers of tokens when repeated, so rounds would differ")
+        waits[name].append(taken)
+        return sum(taken)
 
-        return sample
-
-    interleaved([sampler(name) for name in outputs], rounds)
+    interleaved([functools.partial(sample, name) for name in outputs], rounds)
     return [Generations(name, counts[name], waits[name][-rounds:]) for name in outputs], left_out
 
 
 def _run(name: str, generate: Generate, clock: Clock) -> tuple[Steps, list[float]]:
     steps = []
     wait_for_device()
-    stamps = [clock()]
+    timestamps = [clock()]
     if not isinstance(stream := generate(), Iterator):
         raise TypeError(f"{name} returned {type(stream).__name__} but must yield its tokens as they come")
     for tokens in stream:
-        # A token has come once the host has it, so a tensor is read before the clock is.
+        # A token has arrived only once the host has it, so copy it to the host before reading the clock.
         on_host = _on_host(tokens)
-        stamps.append(clock())
+        timestamps.append(clock())
         steps.append(on_host if isinstance(on_host, list) else [on_host])
-    return steps, [round((end - start) * 1e6, 2) for start, end in itertools.pairwise(stamps)]
+    return steps, [round((end - start) * 1e6, 2) for start, end in itertools.pairwise(timestamps)]
 
 
 def _on_host(tokens: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Check that a step gives the same with graphs on and off, then time both ways."""
+"""Check that a step gives the same results with graphs on and off, then time both."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,20 +10,19 @@ import torch
 from serving_kernels.graphs import GraphRunner
 
 from ..checking import Mismatch, assert_close
-from ..common import Sampler, interleaved, map_tensors, tensors_in
+from ..common import interleaved, map_tensors, tensors_in
 from ..declaring import device, seeded
-from ._comparison import StepTiming
+from ._result import StepTiming
 
-# Gives seconds.
-Clock = Callable[[], float]
+Clock = Callable[[], float]  # in seconds
 Compare = Callable[[Any, Any], object]
 
-_STEPS_A_SAMPLE = 4
+_STEPS_PER_SAMPLE = 4
 
 
 @dataclass(frozen=True)
 class Phase:
-    """`sizes` holds the captured size that each of `tokens` is padded to."""
+    """What to time in prefill or in decode. `sizes` holds the captured size that each of `tokens` is padded to."""
 
     name: str
     step: Callable[..., Any]
@@ -70,7 +69,7 @@ def time_steps(name: str, phases: Sequence[Phase], compare: Compare, rounds: int
             case = {"phase": phase.name, "tokens": tokens}
             require_agreement(compare, on(**batch), expected, f"{name} with graphs on", case)
             cases.append((phase.name, tokens, size))
-            samplers += [_sampler(functools.partial(runner, **batch), clock) for runner in (off, on)]
+            samplers += [functools.partial(_sample, runner, batch, clock) for runner in (off, on)]
     # All cases share the rounds, so that each one's samples span the whole run and its drift.
     samples = interleaved(samplers, rounds)
     return [StepTiming(*case, off, on) for case, off, on in zip(cases, samples[::2], samples[1::2], strict=True)]
@@ -91,14 +90,11 @@ def _batch(phase: Phase, tokens: int) -> dict[str, torch.Tensor]:
     return dict(batch)
 
 
-def _sampler(step: Callable[[], Any], clock: Clock) -> Sampler:
-    def sample() -> float:
-        step()  # untimed: it meets whatever the sample before it left in the caches
-        wait_for_device()
-        start = clock()
-        for _ in range(_STEPS_A_SAMPLE):
-            step()
-            wait_for_device()  # as an engine waits for one step's tokens before it can mask the next
-        return (clock() - start) * 1e6 / _STEPS_A_SAMPLE
-
-    return sample
+def _sample(runner: GraphRunner, batch: dict[str, torch.Tensor], clock: Clock) -> float:
+    runner(**batch)  # not timed, because the caches still hold the previous sample's data
+    wait_for_device()
+    start = clock()
+    for _ in range(_STEPS_PER_SAMPLE):
+        runner(**batch)
+        wait_for_device()  # an engine also waits for one step's tokens before it can mask the next
+    return (clock() - start) * 1e6 / _STEPS_PER_SAMPLE

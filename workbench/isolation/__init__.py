@@ -1,6 +1,6 @@
-"""Run kernels in another process, so that a bad one cannot take the notebook down."""
+"""Run kernels in a worker process, so that a bad one cannot crash the notebook."""
 
 from ._compile_pool import CompilePool
-from ._pickling import dumps
-from ._turns import Cancelled, cancellation, give_way, gpu_turn
-from ._worker import InProcess, Worker, WorkerLost
+from ._gpu_lock import Cancelled, cancellation, gpu_lock, yield_gpu_lock
+from ._pickling import dumps, loads
+from ._worker import AnyWorker, Worker, WorkerLost, make_worker

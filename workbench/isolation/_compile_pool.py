@@ -1,4 +1,4 @@
-"""Compile many launches side by side, into the disk caches that the real launches will read."""
+"""Compile many launches in parallel, into the disk caches that the real launches will read."""
 
 import contextlib
 import contextvars
@@ -7,7 +7,6 @@ import queue
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
 
 from serving_kernels import runtime
 
@@ -17,8 +16,8 @@ from ._worker import Worker, WorkerLost
 # An implementation's name, its arguments as "meta" tensors, and a config.
 Launch = tuple[str, Inputs, Config]
 
-_MOST_WORKERS = 16
-_FEWEST_LAUNCHES_A_WORKER = 2
+_MAX_WORKERS = 16
+_MIN_LAUNCHES_PER_WORKER = 2
 
 
 class _Compiler:
@@ -32,14 +31,14 @@ class _Compiler:
             self._functions[name](**inputs, **config)
 
 
-class CompilePool:
+class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
     def __init__(self, impls: Sequence[Impl], arch: str) -> None:
         self._compiler = _Compiler(impls, arch)
         self._workers: list[Worker] = []
 
     def compile(self, launches: Sequence[Launch], timeout: float, deadline: float = float("inf")) -> None:
-        """`deadline` is on the clock of `time.monotonic`."""
-        size = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(launches) // _FEWEST_LAUNCHES_A_WORKER)
+        """Compile as many launches as possible before `deadline`, which is a `time.monotonic` value."""
+        size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS, len(launches) // _MIN_LAUNCHES_PER_WORKER)
         if size < 2:
             return
         self._workers += [Worker(self._compiler, reuse=False) for _ in range(size - len(self._workers))]
@@ -59,9 +58,6 @@ class CompilePool:
                     task.result()
             finally:
                 deadline = 0  # after an interrupt, the threads stop at their next launch
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:

@@ -9,6 +9,7 @@ import linecache
 import marshal
 import os
 import pickle
+import pkgutil
 import sys
 import types
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from ..common import meta_tensor
 from ..declaring import is_installed
 
-_OURS = ("serving_kernels", "workbench")
+_OWN_PACKAGES = ("serving_kernels", "workbench")
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 _CACHED_FUNCTION = type(functools.cache(print))
 
@@ -30,17 +31,14 @@ class _Pickler(cloudpickle.Pickler):
         self.sources: dict[str, list[str]] = {}
         self.registered: list[types.ModuleType] = []
 
-    def _travels_by_value(self, name: str) -> bool:
-        """Cells, scripts and loose files go as they are in memory. Packages are imported by the worker."""
+    def _pickles_by_value(self, name: str) -> bool:
+        """Cells, scripts and loose files are pickled as they are in memory. The worker imports packages itself."""
         module, package = sys.modules.get(name), str(name).partition(".")[0]
         if name == "__main__" or module is None:
             return True
-        if (
-            not getattr(module, "__file__", None)
-            or package in _OURS
-            or is_installed(package)
-            or package in _distributed()
-        ):
+        if not getattr(module, "__file__", None):
+            return False
+        if package in _OWN_PACKAGES or is_installed(package) or package in _distributed():
             return False
         if name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
@@ -51,7 +49,7 @@ class _Pickler(cloudpickle.Pickler):
         from triton.runtime.jit import ConstexprFunction, JITFunction
 
         if isinstance(value, (types.FunctionType, type, types.ModuleType)):
-            self._travels_by_value(value.__name__ if isinstance(value, types.ModuleType) else value.__module__)
+            self._pickles_by_value(value.__name__ if isinstance(value, types.ModuleType) else value.__module__)
         if isinstance(value, types.CodeType):
             filename = value.co_filename
             if filename not in self.sources and not os.path.exists(filename):
@@ -60,20 +58,20 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(value, (JITFunction, ConstexprFunction, _CACHED_FUNCTION)):
             function = value.__wrapped__ if isinstance(value, _CACHED_FUNCTION) else value.fn
             named = getattr(sys.modules.get(function.__module__), function.__qualname__, None)
-            if not self._travels_by_value(function.__module__) and named is value:
-                return _lookup, (function.__module__, function.__qualname__)
+            if not self._pickles_by_value(function.__module__) and named is value:
+                return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
             if isinstance(value, _CACHED_FUNCTION):
                 return functools.cache, (function,)
             _require_unchanged(value)
             options = {name: getattr(value, name) for name in _JIT_OPTIONS if hasattr(value, name)}
             return _jit, (type(value), function, options)
-        elif isinstance(value, torch.Tensor) and value.is_meta:  # torch's own way loses the alignment
+        elif isinstance(value, torch.Tensor) and value.is_meta:  # torch's own pickling loses the alignment
             return meta_tensor, (tuple(value.shape), value.stride(), value.storage_offset(), value.dtype)
         return super().reducer_override(value)
 
 
 def _require_unchanged(kernel: Any) -> None:
-    """The copy will be built from the file's text."""
+    """The worker rebuilds a kernel from its file, so the file must still match the kernel in memory."""
     with contextlib.suppress(OSError, SyntaxError):
         if "".join(inspect.getsourcelines(kernel.fn)[0]) == "".join(kernel.raw_src):
             return
@@ -85,35 +83,24 @@ def _distributed() -> frozenset[str]:
     return frozenset(importlib.metadata.packages_distributions())
 
 
-def _lookup(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
-
-
 def _jit(kind: type, function: types.FunctionType, options: dict[str, Any]) -> Any:
     import triton.language
 
-    # Only the globals that the bytecode names have travelled, and `N: tl.constexpr = 1` names none.
+    # Only the globals that the bytecode uses were pickled, and the annotation in `N: tl.constexpr = 1` is not bytecode.
     function.__globals__.setdefault("tl", triton.language)
     return kind(function, **options)
 
 
-def _load(sources: dict[str, list[str]], payload: bytes) -> Any:
+def loads(pickled: bytes) -> Any:
+    sources, payload = pickle.loads(pickled)
     # Triton compiles from a kernel's text, and a cell's text exists only in the line cache.
     for filename, lines in sources.items():
         linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
     return pickle.loads(payload)
 
 
-class _WithSources:
-    def __init__(self, sources: dict[str, list[str]], payload: bytes) -> None:
-        self._parts = sources, payload
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load, self._parts
-
-
 def dumps(value: Any) -> bytes:
-    """For `pickle.loads` in another process."""
+    """Pickle `value` and the text of the cells that define it, for `loads` in another process."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -126,4 +113,4 @@ def dumps(value: Any) -> bytes:
     finally:
         for module in pickler.registered:
             cloudpickle.unregister_pickle_by_value(module)
-    return pickle.dumps(_WithSources(pickler.sources, file.getvalue()))
+    return pickle.dumps((pickler.sources, file.getvalue()))

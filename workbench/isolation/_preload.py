@@ -1,4 +1,4 @@
-"""Imported once by the process that workers are forked from. Nothing here may start CUDA."""
+"""The fork server imports this once, before any worker is forked from it. Nothing here may initialise CUDA."""
 
 import os
 

@@ -1,10 +1,9 @@
-"""The worker's side: hold one object, and call its methods on request."""
+"""The worker process's side: hold one object, and call its methods on request."""
 
 import contextlib
 import gc
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -17,19 +16,19 @@ import torch
 
 from serving_kernels import runtime
 
-from ._pickling import dumps
+from ._pickling import dumps, loads
 
 
 def serve(connection: Connection, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles interrupts
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     host = _Host()
     with contextlib.suppress(EOFError, OSError):
         while True:
-            connection.send_bytes(_answer(host, connection.recv_bytes()))
+            connection.send_bytes(_reply_to(host, connection.recv_bytes()))
     os._exit(0)
 
 
@@ -43,7 +42,7 @@ def _exit_with_parent() -> None:
 class _Host:
     def __init__(self) -> None:
         self._started = time.time()
-        self._held: Any = None
+        self._target: Any = None
 
     def is_current(self) -> bool:
         """Whether the modules loaded here are still the ones on disk."""
@@ -54,45 +53,45 @@ class _Host:
                     return False
         return True
 
-    def hold(self, pickled: bytes) -> None:
+    def load(self, pickled: bytes) -> None:
         runtime.reload_tables()
-        self._held = pickle.loads(pickled)
+        self._target = loads(pickled)
 
     def release(self) -> None:
-        self._held = None
+        self._target = None
         if torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self._held, method)(*args)
+        return getattr(self._target, method)(*args)
 
 
-def _answer(host: _Host, request: bytes) -> bytes:
+def _reply_to(host: _Host, request: bytes) -> bytes:
     try:
-        method, *args = pickle.loads(request)
+        method, *args = loads(request)
         reply: tuple[str, Any] = "returned", getattr(host, method)(*args)
     except Exception as error:
-        reply = "raised", _portable(error)
+        reply = "raised", _picklable(error)
     if torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
-        except RuntimeError as error:  # an illegal access spoils the CUDA context for good
-            reply = "spoiled", str(error).partition("\n")[0]
+        except RuntimeError as error:  # an illegal access breaks the CUDA context permanently
+            reply = "context lost", str(error).partition("\n")[0]
     return dumps(reply)
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     trace = "".join(traceback.format_exception(error))
-    # Pickling drops an error's cause, and for a fault in a helper Triton gives the reason only there.
+    # Pickling drops an error's cause, and for an error in a helper Triton gives the reason only in the cause.
     while type(error).__name__ == "CompilationError" and isinstance(error.__cause__, Exception):
         if not hasattr(error.__cause__, "src"):
             break
         error = error.__cause__
     try:
-        error = pickle.loads(dumps(error))
+        error = loads(dumps(error))
     except Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
-    if not getattr(error, "_explains_itself", False):
+    if not getattr(error, "_hides_traceback", False):
         error.add_note(f"In the worker process:\n{trace}")
     return error

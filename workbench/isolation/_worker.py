@@ -1,25 +1,24 @@
-"""The parent's side: start a worker, call it with a time limit, and replace it when it is lost."""
+"""The parent process's side: start a worker, call it with a time limit, and replace it when it is lost."""
 
 import contextlib
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
 import time
 import types
-from typing import Any, Self
+from typing import Any
 
-from ._pickling import dumps
+from ._gpu_lock import POLL_SECONDS, raise_if_cancelled
+from ._pickling import dumps, loads
 from ._serve import serve
-from ._turns import POLL_SECONDS, raise_if_cancelled
 
 _starting = threading.Lock()
 
 
 class WorkerLost(RuntimeError):
-    """`cause` is "hang", "abort" or "GPU fault"."""
+    """The worker process died or had to be killed. `cause` is "hang", "abort" or "GPU fault"."""
 
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(cause, detail)
@@ -29,22 +28,22 @@ class WorkerLost(RuntimeError):
         return f"{self.cause}: {self.detail}"
 
 
-def _surroundings() -> tuple[dict[str, str], list[str], str]:
+def _process_state() -> tuple[dict[str, str], list[str], str]:
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
     return environment, list(sys.path), os.getcwd()
 
 
 class _Process:
-    """Forked from a server that has imported torch but not started CUDA, so it starts at once."""
+    """A worker process. It starts quickly, being forked from a server that has imported torch but not started CUDA."""
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["workbench.isolation._preload"])
-        self.surroundings = _surroundings()
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, self.surroundings[0]), daemon=True)
+        self.state = _process_state()
+        self._connection, child_end = context.Pipe()
+        self._process = context.Process(target=serve, args=(child_end, self.state[0]), daemon=True)
         with _starting:
-            # multiprocessing would run the user's script again in the child. The op travels by value instead.
+            # multiprocessing would run the user's script again in the child. The op is pickled by value instead.
             main = sys.modules["__main__"]
             if getattr(main, "__file__", None) or getattr(main, "__spec__", None):  # a notebook has neither
                 sys.modules["__main__"] = types.ModuleType("__main__")
@@ -52,7 +51,7 @@ class _Process:
                 self._process.start()
             finally:
                 sys.modules["__main__"] = main
-        theirs.close()
+        child_end.close()
 
     @property
     def is_alive(self) -> bool:
@@ -62,12 +61,12 @@ class _Process:
         request = dumps(message)
         try:
             kind, value = self._exchange(request, timeout)
-        except BaseException:  # an interrupt too: the reply would answer the next request
+        except BaseException:  # even after an interrupt, or the late reply would be taken for the next request's
             self.kill()
             raise
         if kind == "raised":
             raise value
-        if kind == "spoiled":
+        if kind == "context lost":
             self.kill()
             raise WorkerLost("GPU fault", value)
         return value
@@ -81,7 +80,7 @@ class _Process:
                 raise_if_cancelled()
                 if timeout is not None and time.monotonic() - sent > timeout:
                     raise WorkerLost("hang", f"no answer within {timeout:g} s")
-            return pickle.loads(self._connection.recv_bytes())
+            return loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             self._process.join(5)
             code = self._process.exitcode or 0
@@ -101,39 +100,36 @@ _idle: list[_Process] = []
 def _take_idle() -> _Process | None:
     with contextlib.suppress(IndexError, WorkerLost):
         process = _idle.pop()
-        if process.surroundings == _surroundings() and process.request("is_current"):
+        if process.state == _process_state() and process.request("is_current"):
             return process
         process.kill()
     return None
 
 
-class Worker:
-    """Holds a copy of `held` in another process. After a loss, the next call starts a fresh copy."""
+class Worker(contextlib.AbstractContextManager["Worker"]):
+    """Holds a copy of `target` in another process. If that process is lost, the next call starts a new one."""
 
-    def __init__(self, held: Any, *, reuse: bool = True) -> None:
-        self._pickled, self._reuse = dumps(held), reuse
+    def __init__(self, target: Any, *, reuse: bool = True) -> None:
+        self._pickled, self._reuse = dumps(target), reuse
         self._process: _Process | None = None
 
-    def start(self) -> _Process:
+    def _started(self) -> _Process:
         if self._process is None or not self._process.is_alive:
             self._process = (_take_idle() if self._reuse else None) or _Process()
             try:
-                self._process.request("hold", self._pickled)
+                self._process.request("load", self._pickled)
             except BaseException:
                 self.discard()
                 raise
         return self._process
 
     def call(self, method: str, *args: Any, timeout: float | None = None) -> Any:
-        return self.start().request("call", method, args, timeout=timeout)
+        return self._started().request("call", method, args, timeout=timeout)
 
     def discard(self) -> None:
-        """For a worker that may have been written over."""
+        """Kill the process, for example because a stray write may have corrupted it."""
         if self._process is not None and self._process.is_alive:
             self._process.kill()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         process = self._process
@@ -146,17 +142,22 @@ class Worker:
         self._process = None
 
 
-class InProcess(contextlib.AbstractContextManager):
-    """A `Worker` in name only, where breakpoints and print work."""
+class _InProcess(contextlib.ExitStack):
+    """Has the interface of a `Worker` but runs in this process, where breakpoints and print work."""
 
-    def __init__(self, held: Any) -> None:
-        self._held = held
+    def __init__(self, target: Any) -> None:
+        super().__init__()
+        self._target = target
 
     def call(self, method: str, *args: Any, timeout: float | None = None) -> Any:
-        return getattr(self._held, method)(*args)
+        return getattr(self._target, method)(*args)
 
     def discard(self) -> None:
         pass
 
-    def __exit__(self, *_: object) -> None:
-        pass
+
+AnyWorker = Worker | _InProcess
+
+
+def make_worker(target: Any, isolate: bool) -> AnyWorker:
+    return Worker(target) if isolate else _InProcess(target)

@@ -1,4 +1,4 @@
-"""Real models' shapes: the presets, Hugging Face configs, and the cases that a model stands for."""
+"""The shapes of real models: the presets, Hugging Face configs, and the cases that a model selects."""
 
 from ._cases import cases_of, is_shaped_by_models, shape_for
 from ._config import read_model

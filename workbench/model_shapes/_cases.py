@@ -1,4 +1,4 @@
-"""Turn the `model=` of a verb into an op's cases."""
+"""Turn a command's `model=` argument into cases of an op."""
 
 import inspect
 import os
@@ -14,10 +14,10 @@ from ._config import read_model
 from ._presets import DESCRIPTION, PRESETS, Model, Router, RouterName, name_of, router_named, unknown_model
 
 
-def cases_of(op: Op, spare: list[Case], wanted: Mapping[str, Any]) -> list[Case]:
-    """`narrowed`, with each model standing for its own values of the op's parameters."""
+def cases_of(op: Op, extra: list[Case], wanted: Mapping[str, Any]) -> list[Case]:
+    """Select cases as `narrowed` does, after replacing each model by its values for the op's parameters."""
     if "model" not in wanted or _has_own_model(op):
-        return narrowed(op.cases, spare, wanted)
+        return narrowed(op.cases, extra, wanted)
     shapes = [shape_for(op, model) for model in values_of(wanted["model"])]
     if not all(shapes):
         known = ", ".join(parameters_of(op.cases)) or "none"
@@ -27,9 +27,9 @@ def cases_of(op: Op, spare: list[Case], wanted: Mapping[str, Any]) -> list[Case]
         shape = values.pop("model")
         single = {name: [value] for name, value in (shape | values).items()}
         if "model" not in shape:
-            # An awkward case that happens to have the model's sizes must not stand in for all the others.
+            # An edge case that happens to have the model's sizes must not replace all the ordinary cases.
             chosen += narrowed(op.cases, [], single)
-        chosen += narrowed(op.cases, spare, single)
+        chosen += narrowed(op.cases, extra, single)
     return distinct(chosen)
 
 
@@ -37,7 +37,7 @@ def shape_for(op: Op, model: Any) -> Case:
     """The values that `model` gives to the op's parameters, if any."""
     if _has_own_model(op):
         return {"model": model}
-    found = _found(model)
+    found = _resolve(model)
     router = Router(*found[:3])
     rule = checked_rule(router.rule, torch.empty(0, router.experts, device="meta"), None)
     shape = {"model": name_of(router._replace(rule=rule)), "experts": router.experts, "top_k": rule.top_k}
@@ -50,7 +50,7 @@ def is_shaped_by_models(op: Op) -> bool:
     return not _has_own_model(op) and bool(shape_for(op, next(iter(PRESETS))))
 
 
-def _found(model: Any) -> Model | Router:
+def _resolve(model: Any) -> Model | Router:
     if isinstance(model, Model):
         return model
     if isinstance(model, (os.PathLike, Mapping)):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from serving_kernels.tooling import MOST_EXPERTS, SCORINGS, Rule, max_top_k
+from serving_kernels.tooling import MAX_EXPERTS, SCORINGS, Rule, max_top_k
 from serving_kernels.tooling import arguments as argument
 
 from ._presets import Model
@@ -14,10 +14,10 @@ from ._types import DEFAULT_TEXT_TYPES, MODEL_TYPES, SPELLINGS, TEXT_TYPES
 
 
 def read_model(config: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
-    """The model that a config.json describes. `config` is the file, its folder, or its contents as a dict.
+    """Read a model's shapes from a Hugging Face config.json. `config` is the file, its folder, or its contents.
 
     Fields mean what they mean to transformers, and omitted ones take its defaults. A dense model, an unknown
-    `model_type` or a rule that `topk_route` lacks raises ValueError.
+    `model_type` or a routing rule that `topk_route` lacks raises ValueError.
     """
     if not isinstance(config, (str, os.PathLike, Mapping)):
         raise TypeError(f"config is {type(config).__name__} but must be a path, or a dict such as config.to_dict()")
@@ -32,7 +32,7 @@ def read_model(config: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
 
 def _load(path: Path) -> Any:
     try:
-        # The checkpoint's weights lie next to it, and are an easy slip.
+        # The checkpoint's weights are in the same folder, and are easy to pass by mistake.
         if path.stat().st_size > 2**26:
             raise ValueError("it is too large to be a config.json")
         return json.loads(path.read_bytes())
@@ -54,17 +54,17 @@ class _Settings:
         return not self._keys.isdisjoint(SPELLINGS[setting])
 
     def __getitem__(self, setting: str) -> tuple[str, Any]:
-        """The field's name, for errors, and its value."""
+        """Return the field's name, for error messages, and its value."""
         spellings = SPELLINGS[setting]
         read = [key for key in spellings if key in self._keys]
         stated = [key for key in read if key in self.fields]
         key = next((key for key in stated if self.fields[key] is not None), (stated or read or spellings)[0])
         value = self.fields[key] if stated else self._defaults[setting]
-        # A checkpoint's own code may obey a key that transformers ignores, and then nothing says which is right.
+        # A checkpoint's own code may use a key that transformers ignores. If they disagree, we cannot tell which holds.
         for other in spellings:
             if self.fields.get(other) not in (None, value):
-                rival = f"{self.prefix}{key} is" if stated else f"{self.model_type} ignores that field, and uses"
-                raise ValueError(f"{self.prefix}{other} is {self.fields[other]!r} but {rival} {value!r}")
+                conflict = f"{self.prefix}{key} is" if stated else f"{self.model_type} ignores that field, and uses"
+                raise ValueError(f"{self.prefix}{other} is {self.fields[other]!r} but {conflict} {value!r}")
         return self.prefix + key, value
 
     def integer(self, setting: str, low: int, high: int = 2**31 - 1, bound: str = "") -> int:
@@ -101,7 +101,7 @@ def _language_model(config: Any) -> _Settings:
 
 def _model(settings: _Settings) -> Model:
     _require_routed_layers(settings)
-    experts = settings.integer("experts", 1, MOST_EXPERTS, "the most that is supported")
+    experts = settings.integer("experts", 1, MAX_EXPERTS, "the most that is supported")
     groups, top_groups = _groups(settings, experts)
     rule = Rule(
         settings.integer("top_k", 1, *max_top_k(experts, groups, top_groups)),
@@ -117,7 +117,7 @@ def _model(settings: _Settings) -> Model:
 
 
 def _groups(settings: _Settings, experts: int) -> tuple[int, int]:
-    """Keeping every group is the same as having none, and is given as that."""
+    """Return `groups` and `top_groups`. Keeping every group is the same as having no groups, so that gives (1, 1)."""
     _, method = settings["method"]
     if settings.reads("method"):
         settings.one_of("method", ("greedy", "group_limited_greedy"))

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 from serving_kernels.tooling import SCORINGS, Rule
 
-# Marks the `model` parameter of an `inputs` function as one of ours. Without it, the word is the op's own.
+# Marks the `model` parameter of an `inputs` function as a router's name. Without it, `model` is an ordinary parameter.
 RouterName = Annotated[str, "what router_named reads"]
 
 
@@ -35,7 +35,7 @@ class Model(NamedTuple):
     vocab: int
 
 
-# Stored cases hold the first name that has their router, so new names and rows go last.
+# A stored case names its router by the first preset that has it, so add new names and rows at the end.
 _ROWS = {
     "deepseek-v3 deepseek-r1 deepseek-v3.2": Model(256, True, Rule(8, "sigmoid", 8, 4, scale=2.5), 1, 7168, 129280),
     "deepseek-v2": Model(160, False, Rule(6, "softmax", 8, 3, renormalize=False, scale=16.0), 2, 5120, 102400),
@@ -69,7 +69,7 @@ DESCRIPTION = re.compile(
 
 
 def name_of(router: Router) -> str:
-    """The first preset that routes so, or else a description such as top4of64-sigmoid-bias-groups2of8-renorm."""
+    """The name of the first preset with this router, or else a description such as top4of64-sigmoid-bias-renorm."""
     for name, model in PRESETS.items():
         if model[:3] == router:
             return name
@@ -86,7 +86,7 @@ def name_of(router: Router) -> str:
 
 
 def router_named(name: str) -> Router:
-    """The inverse of `name_of`, which takes any preset's name too."""
+    """The inverse of `name_of`. It also accepts the name of any preset."""
     if name in PRESETS:
         return Router(*PRESETS[name][:3])
     if not (found := DESCRIPTION.fullmatch(str(name))):

@@ -18,7 +18,7 @@ SPELLINGS = {
     "latent": ("moe_latent_size", "routed_expert_hidden_size"),
     "vocab": ("vocab_size",),
 }
-_PLAIN = {
+_DEFAULTS = {
     "scoring": "softmax",
     "biased": False,
     "method": "greedy",
@@ -32,7 +32,7 @@ _PLAIN = {
 
 
 class ModelType(NamedTuple):
-    """`keys` are those that the model's code reads. `defaults` hold for the omitted ones, and for all the rest."""
+    """`keys` are the config keys that the model's code reads. `defaults` apply to omitted and unread settings."""
 
     keys: frozenset[str]
     defaults: dict[str, Any]
@@ -40,7 +40,9 @@ class ModelType(NamedTuple):
 
 def _type(keys: str, experts: int, top_k: int | None, hidden: int, vocab: int, **others: Any) -> ModelType:
     sizes = {"experts": experts, "top_k": top_k, "hidden": hidden, "vocab": vocab}
-    return ModelType(frozenset(f"num_experts_per_tok hidden_size vocab_size {keys}".split()), _PLAIN | sizes | others)
+    return ModelType(
+        frozenset(f"num_experts_per_tok hidden_size vocab_size {keys}".split()), _DEFAULTS | sizes | others
+    )
 
 
 _NO_AUX = {"biased": True, "method": "noaux_tc"}
@@ -82,7 +84,7 @@ MODEL_TYPES = {
     "qwen3_vl_moe_text": _type(_EITHER, 60, 4, 2048, 151936),
 }
 
-# These multimodal models fix the type of their `text_config`, whatever it says. In any other, it has its say.
+# These multimodal models override the `model_type` in their `text_config`. Other models respect it.
 TEXT_TYPES = {
     "glm4v_moe": "glm4v_moe_text",
     "llama4": "llama4_text",

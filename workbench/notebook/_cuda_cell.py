@@ -17,20 +17,20 @@ _ATTRIBUTE = re.compile(r"\b__\w+__\s*\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)")
 
 
 def compile_cell(line: str, cell: str) -> dict[str, CudaKernel]:
-    """Every kernel by its Python name, or an error and none."""
+    """Compile every kernel in the cell and return them by Python name. If one fails, this raises."""
     defaults, named, options = _read_options(line)
     arch = this_arch()
 
     def kernel(entry: str, header: str) -> CudaKernel:
-        # One line stands in for the magic's own, so that the compiler counts lines as the cell does.
+        # Exactly one line replaces the magic's own line, so that the compiler's line numbers match the cell's.
         first, headers = (f'#include "{_DEFAULTS}"', {_DEFAULTS: header}) if header else ("// %%cuda", {})
         return CudaKernel(f"{first}\n{cell}", entry, headers=headers, options=options, filename=_FILE)
 
     try:
-        # The compiler knows what the cell defines, where a search of the text would trip over #if and macros.
+        # Ask the compiler what the cell defines, since a text search would be misled by #if and macros.
         cubin = kernel(_PROBE, f"__global__ void {_PROBE}() {{}}\n{defaults}").compile(arch).cubin
     except CompileError as error:
-        raise CompileError(_within(cell, str(error).replace(_PROBE, "the cell", 1))) from None
+        raise CompileError(_errors_in_cell(cell, str(error).replace(_PROBE, "the cell", 1))) from None
     templates = [f"{name}<>" for name in _templates_in(cell)]
     taken = {entry.partition("<")[0].strip() for _, entry in named}
     found = [entry for entry in _kernels_in(cubin) if entry not in {_PROBE, *taken}]
@@ -56,7 +56,7 @@ def compile_cell(line: str, cell: str) -> dict[str, CudaKernel]:
 
 
 def _read_options(line: str) -> tuple[str, list[tuple[str, str]], list[str]]:
-    """The header that gives macros their defaults, the (name, kernel) pairs, and NVRTC's options."""
+    """Return the header that defines the macros' defaults, the (name, kernel) pairs, and NVRTC's options."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("-D", action="append", default=[])
     parser.add_argument("-k", action="append", default=[])
@@ -86,7 +86,7 @@ def _bare(entry: str) -> str:
 
 
 def _kernels_in(cubin: bytes) -> list[str]:
-    """The C++ names of those that are not templates. A kernel, unlike a device function, has a parameter bank."""
+    """List the C++ names of the non-template kernels. Unlike a device function, a kernel has a parameter bank."""
     symbols = {symbol.decode() for symbol in re.findall(rb"\.nv\.constant0\.(\w+)\0", cubin)}
     return sorted(filter(None, map(_demangled, symbols)))
 
@@ -104,14 +104,14 @@ def _demangled(symbol: str) -> str | None:
 
 
 def _templates_in(cell: str) -> Iterator[str]:
-    """These leave no machine code to find."""
+    """Find the template kernels in the text, since an uninstantiated template leaves no machine code."""
     for head in _TEMPLATE_HEAD.findall(_NOT_CODE.sub(" ", cell)):
         if name := re.match(r"[^(<]*?(\w+)\s*\(", _ATTRIBUTE.sub(" ", head)):
             yield name[1]
 
 
-def _within(cell: str, message: str) -> str:
-    """Leaves out the errors in the code that we append, which only an unfinished cell causes."""
+def _errors_in_cell(cell: str, message: str) -> str:
+    """Drop the errors in the code that we append to the cell, which occur only if the cell is incomplete."""
     last = len(cell.splitlines()) + 1
     parts = re.split(r"\n(?=\S+\(\d+\): |At end of source)", re.sub(r"\s*\d+ errors? detected in .*", "", message))
     own = [part for part in parts if not (at := re.match(rf"{_FILE}\((\d+)\)", part)) or int(at[1]) <= last]

@@ -9,7 +9,7 @@ from ._cuda_cell import compile_cell
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Adds `%%cuda` to an IPython shell. `%load_ext workbench` calls this, and so does importing the package."""
+    """Add the `%%cuda` magic to an IPython shell. Importing the package calls this, as does `%load_ext workbench`."""
 
     def cuda(line: str, cell: str) -> None:
         """Compile the cell, and bind each `__global__` function to its name as a `CudaKernel`.

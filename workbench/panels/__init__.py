@@ -1,4 +1,4 @@
-"""The ipywidgets forms of the workbench: the stepper and the tuner. Each loads ipywidgets when it is first used."""
+"""The workbench's widgets: the stepper and the tuner. ipywidgets is imported only when one is first used."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -21,9 +21,9 @@ def tuner(
     timer: CustomTimer | None = None,
     **narrow: Any,
 ) -> "Tuner":
-    """A panel to check, time and sweep configs from, while the notebook stays usable.
+    """Open a panel that checks, times and sweeps configs in the background, while the notebook stays usable.
 
-    The arguments are those of `sweep`, and `peers` is as in `bench`. Other keywords set the choices on offer.
+    The arguments are those of `sweep`, and `peers` is as in `bench`. Other keywords set the choices in its lists.
     """
     from ._tuner import Tuner
 

@@ -18,7 +18,7 @@ _INCUMBENT = "(incumbent)"
 
 @dataclass(frozen=True)
 class Selection:
-    """`config` holds what differs from the incumbent. `cases` are the case at every batch size to sweep."""
+    """What the lists select. `config` overrides the incumbent, and `cases` is the case at every size to sweep."""
 
     impl: Impl
     case: Case
@@ -33,13 +33,12 @@ def _size_parameter(cases: list[Case]) -> str | None:
 
 
 def _dropdown(name: str, options: Mapping[str, Any]) -> widgets.Dropdown:
-    control = widgets.Dropdown(options=list(options.items()), description=name, layout={"width": "max-content"})
-    control.style.description_width = "initial"
-    return control
+    layout, style = {"width": "max-content"}, {"description_width": "initial"}
+    return widgets.Dropdown(options=list(options.items()), description=name, layout=layout, style=style)
 
 
 def _chosen(control: widgets.Dropdown) -> Any:
-    """By position: `value` lags behind while the observers run, and confuses 1 with True."""
+    """Read the selection by its index, since `value` lags behind while observers run, and confuses 1 with True."""
     return control.options[control.index][1]
 
 
@@ -48,7 +47,7 @@ def _by_label(values: list[Any]) -> dict[str, Any]:
 
 
 def _shapes(op: Op, narrow: Mapping[str, Any], first: Case) -> dict[str, Case]:
-    """What each model on offer sets. As in every verb, a keyword beats the model's value."""
+    """The parameter values that each listed model sets. As in every command, a keyword overrides the model."""
     if not is_shaped_by_models(op):
         return {"as declared": {}}
     asked = values_of(narrow.get("model", first.get("model", [])))
@@ -62,9 +61,9 @@ def _shapes(op: Op, narrow: Mapping[str, Any], first: Case) -> dict[str, Case]:
 
 class Choices(widgets.VBox):
     def __init__(self, impls: list[Impl], narrow: dict[str, Any], on_change: Callable[[], None]) -> None:
-        op, self._on_change, self._is_quiet = impls[0].op, on_change, False
-        apart = {"model"} if is_shaped_by_models(op) else set()
-        self._declared = cases = cases_of(op, [], {k: v for k, v in narrow.items() if k not in apart})
+        op, self._on_change, self._is_muted = impls[0].op, on_change, False
+        separate = {"model"} if is_shaped_by_models(op) else set()
+        self._declared = cases = cases_of(op, [], {k: v for k, v in narrow.items() if k not in separate})
         self._size, self._parameters = _size_parameter(op.cases), {}
         if self._size:
             sizes = {case[self._size] for case in cases}
@@ -73,7 +72,7 @@ class Choices(widgets.VBox):
         if isinstance(dtype := cases[0].get("dtype"), torch.dtype):
             dtypes = [*(case["dtype"] for case in cases), *FLOATS * dtype.is_floating_point]
             self._parameters["dtype"] = _dropdown("dtype", _by_label(dtypes))
-        rests = distinct({k: v for k, v in case.items() if k not in {*apart, *self._parameters}} for case in cases)
+        rests = distinct({k: v for k, v in case.items() if k not in {*separate, *self._parameters}} for case in cases)
         self._varying = [name for name in parameters_of(rests) if len({label({name: r.get(name)}) for r in rests}) > 1]
         self._impl = _dropdown("impl", {impl.name: impl for impl in impls})
         self._model = _dropdown("model", _shapes(op, narrow, cases[0]))
@@ -103,12 +102,12 @@ class Choices(widgets.VBox):
         self._config_row.children = list(self._configs.values())
 
     def _changed(self, _: Any) -> None:
-        if not self._is_quiet:
+        if not self._is_muted:
             self._on_change()
 
     def choose(self, values: Mapping[str, Any]) -> None:
-        """Several controls at once, by the values that results show. A value that is not on offer is added."""
-        self._is_quiet = True
+        """Set several controls at once, by the values that results show. A value that is not listed is added."""
+        self._is_muted = True
         try:
             for name, value in values.items():
                 control, text = self.controls[name], str(value)
@@ -116,7 +115,7 @@ class Choices(widgets.VBox):
                     control.options = [*control.options, (text, value)]
                 control.label = text
         finally:
-            self._is_quiet = False
+            self._is_muted = False
         self._on_change()
 
     def selection(self) -> Selection:

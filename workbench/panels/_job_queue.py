@@ -1,4 +1,4 @@
-"""Run jobs off the notebook's thread, one at a time."""
+"""Run jobs in a background thread, one at a time."""
 
 import contextlib
 import threading
@@ -26,7 +26,7 @@ class JobQueue:
                 threading.Thread(target=self._work, daemon=True).start()
 
     def cancel(self) -> None:
-        """A job that has yet to start still runs, as far as its first wait, so that it can say that it stopped."""
+        """Cancel the jobs. One that has not started still runs until its first wait, so that it can report the stop."""
         self._cancel.set()
 
     def wait(self, timeout: float | None) -> bool:

@@ -1,4 +1,4 @@
-"""Compile, check and time the selected config, and say each as soon as it is known."""
+"""Compile, check and time the selected config, and report each result as soon as it is known."""
 
 import dataclasses
 import functools
@@ -21,7 +21,10 @@ CHOSEN = "chosen"
 
 @dataclass(frozen=True)
 class Reading:
-    """`config` is whole. `error` is a mismatch or what the launcher raised, and then nothing is timed."""
+    """What is known so far about the config selected in a tuner. `config` includes the incumbent's values.
+
+    `error` is a mismatch or what the launcher raised, in which case nothing is timed.
+    """
 
     case: Case
     config: Config
@@ -41,12 +44,12 @@ class _Assembler:
         return assemble(self._impl, case, config, this_arch())
 
 
-def explained(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
 
 
 def readings(selection: Selection, peers: bool, timeout: float) -> Iterator[Reading]:
-    """Everything that runs the user's code does so in the worker process."""
+    """Yield a reading after each stage. All of the user's code runs in the worker process."""
     impl, case, op = selection.impl, selection.case, selection.impl.op
     reading = Reading(case, impl.defaults | selection.config)
     try:
@@ -54,25 +57,25 @@ def readings(selection: Selection, peers: bool, timeout: float) -> Iterator[Read
             found = worker.call("assemble", case, selection.config, timeout=timeout)
         tuned = found.config if op.table_case else {}
         reading = dataclasses.replace(reading, assembly=found, config=impl.defaults | tuned | selection.config)
-    except Exception as error:  # the check says so too, unless it is only that torch's kernels cannot be shown
-        reading = dataclasses.replace(reading, no_assembly=explained(error))
+    except Exception as error:  # the check reports it too, unless it only means that torch's kernels cannot be shown
+        reading = dataclasses.replace(reading, no_assembly=error_text(error))
     yield reading
 
     try:
-        # Without a GPU the selected case may be too large to run, and the smallest of its sizes stands in.
+        # Without a GPU the selected case may be too large to run, so check its smallest size as well.
         cases = distinct([case, *op.checks, *([] if torch.cuda.is_available() else selection.cases[:1])])
-        report = run_check([impl], cases, reading.config, None, True, False, Progress(), timeout)
+        report = run_check([impl], cases, reading.config, Progress(), isolate=True, thorough=False, timeout=timeout)
         yield (reading := dataclasses.replace(reading, report=report))
         reading = dataclasses.replace(reading, bench=_timings(selection, reading.config, peers))
     except Exception as error:
-        reading = dataclasses.replace(reading, error=explained(error))
+        reading = dataclasses.replace(reading, error=error_text(error))
     yield dataclasses.replace(reading, is_done=True)
 
 
 def _timings(selection: Selection, config: Config, peers: bool) -> Bench | None:
     impl, op = selection.impl, selection.impl.op
-    rivals = [each for each in op if peers and each.is_peer]
+    competitors = [each for each in op if peers and each.is_peer]
     if not torch.cuda.is_available():
-        return recorded_bench([impl, *rivals], [selection.case], op.cache)
+        return recorded_bench([impl, *competitors], [selection.case], op.cache)
     chosen = [Impl(op, CHOSEN, functools.partial(impl.function, **config))] if selection.config else []
-    return run_bench([impl, *chosen, *rivals], [selection.case], op.cache, ROUNDS, True, Progress())
+    return run_bench([impl, *chosen, *competitors], [selection.case], op.cache, ROUNDS, True, Progress())

@@ -1,4 +1,4 @@
-"""What the tuner says of the chosen config."""
+"""The pages that the tuner shows for the selected config."""
 
 from ..common import paired_ratio
 from ..declaring import label, plain
@@ -7,10 +7,10 @@ from ..tuning import Sweep
 from ..views import NONE_RECORDED, Page, bench_page, check_page, microseconds
 from ._reading import CHOSEN, Reading
 
-# Of the chosen case alone: others may have passed where it was not run.
+# The verdict is for the selected case alone. Other cases may have passed even if this one was not run.
 _VERDICTS = {
     "passed": "No mismatch",
-    "compiled": "Compiles, but running it takes a GPU",
+    "compiled": "Compiles, but running it needs a GPU",
     "too large": "Not run: too large for a CPU",
     "unsupported": "Not run: the case is not supported",
     "missing": "Not run: it is not installed",
@@ -31,19 +31,16 @@ def pages(impl: str, reading: Reading, recorded: Sweep | None) -> list[Page]:
     if reading.bench is None:
         return [*result, Page("Timings", [_in_sweep(reading, recorded) or NONE_RECORDED])]
     summary = [_in_sweep(reading, recorded)] if reading.bench.recorded else []
-    return [
-        *result,
-        Page("Timings", [_against_incumbent(impl, reading.bench), *summary, *bench_page(reading.bench).blocks]),
-    ]
+    blocks = [_against_incumbent(impl, reading.bench), *summary, *bench_page(reading.bench).blocks]
+    return [*result, Page("Timings", blocks)]
 
 
 def _compiled(reading: Reading) -> str:
     if reading.assembly is None:
         return f"No assembly: {reading.no_assembly}"
-    kernels = [
-        f"{k.name} has {k.registers} registers and spills {k.spill_bytes} bytes" for k in reading.assembly.kernels
-    ]
-    return f"Compiled for {reading.assembly.arch}: {'; '.join(dict.fromkeys(kernels))}."
+    kernels = reading.assembly.kernels
+    usage = [f"{k.name} has {k.registers} registers and spills {k.spill_bytes} bytes" for k in kernels]
+    return f"Compiled for {reading.assembly.arch}: {'; '.join(dict.fromkeys(usage))}."
 
 
 def _against_incumbent(impl: str, bench: Bench) -> str:
@@ -59,14 +56,12 @@ def _against_incumbent(impl: str, bench: Bench) -> str:
 
 
 def _in_sweep(reading: Reading, sweep: Sweep | None) -> str:
-    """Both times from the one run."""
+    """Compare the config with the incumbent and the winner, using only times from the recorded sweep."""
     trials = [trial for trial in sweep.trials if trial.case == plain(reading.case) and trial.us] if sweep else []
     chosen = next((trial.us for trial in trials if trial.config == plain(reading.config)), None)
     if sweep is None or chosen is None:
         return ""
-    others = {
-        "that run's incumbent": [t.us for t in trials if t.is_incumbent],
-        "its winner": [t.us for t in trials if t.is_winner],
-    }
+    incumbents, winners = [t.us for t in trials if t.is_incumbent], [t.us for t in trials if t.is_winner]
+    others = {"that run's incumbent": incumbents, "its winner": winners}
     rest = "".join(f", {name} {microseconds(times[0])}" for name, times in others.items() if times and times[0])
     return f"In a sweep recorded on {sweep.machine}, the chosen config took {microseconds(chosen)} us{rest}."

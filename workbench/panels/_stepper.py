@@ -1,5 +1,6 @@
-"""A slider over the steps of a trace."""
+"""The stepper: a slider and buttons that move through the steps of a trace."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
@@ -14,33 +15,25 @@ class Stepper(widgets.VBox):
         start = trace.position if trace.position is not None else len(trace.steps) - 1 if trace.fault else 0
         self.slider = widgets.IntSlider(start, 0, len(trace.steps) - 1, description="step", layout={"flex": "1"})
         self.slider.style.description_width = "initial"
-        self.back = self._button("Back", "to the step before", self._back)
-        self.into = self._button("Step", "to the next step, into helpers", self._into)
-        self.over = self._button("Over", "to the next step outside any helper of this line", self._over)
+        self.back = self._button("Back", "to the previous step", lambda now: now - 1)
+        self.into = self._button("Step", "to the next step, into helpers", lambda now: now + 1)
+        self.over = self._button("Over", "to the next step outside any helper of this line", self._step_over)
         self.shown = widgets.HTML(self._view.html(start))
         self.slider.observe(self._show, "value")
         controls = widgets.HBox([self.back, self.into, self.over, self.slider])
         super().__init__([widgets.HTML(trace_heading(trace).html()), controls, self.shown])
         self.add_class("wb-stepper")
 
-    @staticmethod
-    def _button(text: str, tooltip: str, action: Any) -> widgets.Button:
+    def _button(self, text: str, tooltip: str, destination: Callable[[int], int]) -> widgets.Button:
         button = widgets.Button(description=text, tooltip=tooltip, layout={"width": "64px"})
-        button.on_click(lambda _: action())
+        button.on_click(lambda _: self.slider.set_trait("value", destination(self.slider.value)))
         return button
 
-    def _back(self) -> None:
-        self.slider.value -= 1
-
-    def _into(self) -> None:
-        self.slider.value += 1
-
-    def _over(self) -> None:
-        steps, now = self._trace.steps, self.slider.value
-        later = range(now + 1, len(steps))
+    def _step_over(self, now: int) -> int:
+        steps = self._trace.steps
         depth = len(steps[now].callers)
-        found = (i for i in later if len(steps[i].callers) <= depth and not steps[i].calls)
-        self.slider.value = next(found, len(steps) - 1)
+        found = (i for i in range(now + 1, len(steps)) if len(steps[i].callers) <= depth and not steps[i].calls)
+        return next(found, len(steps) - 1)
 
     def _show(self, _: Any) -> None:
         self.shown.value = self._view.html(self.slider.value)

@@ -1,4 +1,4 @@
-"""`wb.tuner`: the choices, what the chosen config does, and a sweep."""
+"""The panel that `wb.tuner` returns: the drop-down lists, the results for the selected config, and a sweep."""
 
 import threading
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import ipywidgets as widgets
 
 from ..common import live_view
-from ..declaring import Impl
-from ..isolation import gpu_turn
-from ..tuning import CustomTimer, Store, Sweep, Trial, refuse_if_huge
+from ..declaring import Case, Impl
+from ..isolation import gpu_lock
+from ..tuning import CustomTimer, Store, Sweep, Trial, check_space_size
 from ..views import Page
 from ._choices import Choices, Selection
 from ._job_queue import JobQueue
 from ._reading import Reading, readings
 from ._reading_pages import pages
-from ._sweeping import Sweeping
+from ._sweep_panel import SweepPanel
 
 _STYLE = """<style>
 .wb-tuner .widget-html-content { line-height: 1.5; overflow-x: auto }
@@ -26,78 +26,69 @@ _STYLE = """<style>
 
 
 class Tuner:
-    """Shows itself in a notebook. A program drives it as a hand does: through `controls` and `buttons`."""
+    """The panel that `tuner` returns. A notebook displays it, and code can drive it with `controls` and `buttons`."""
 
     def __init__(
-        self,
-        impls: list[Impl],
-        narrow: dict[str, Any],
-        *,
-        peers: bool,
-        timeout: float,
-        store: Store,
-        timer: CustomTimer | None,
+        self, impls: list[Impl], narrow: Case, *, peers: bool, timeout: float, store: Store, timer: CustomTimer | None
     ) -> None:
         for impl in impls:
-            refuse_if_huge(impl)
+            check_space_size(impl)
         self._op, self._peers, self._timeout = impls[0].op, peers, timeout
-        self._lane, self._showing = JobQueue(), threading.Lock()
+        self._jobs, self._display_lock = JobQueue(), threading.Lock()
         self._choices = Choices(impls, narrow, self._refresh)
-        self._sweeping = Sweeping(store, self._pick, timer=timer, timeout=timeout)
+        self._sweep_panel = SweepPanel(store, self._select, timer=timer, timeout=timeout)
         self._verdict, self._assembly = widgets.HTML(), widgets.HTML()
-        self._drawer = widgets.Accordion([self._assembly], titles=["Assembly of the chosen config"])
+        self._accordion = widgets.Accordion([self._assembly], titles=["Assembly of the chosen config"])
         title = widgets.HTML(_STYLE + self._title().html())
-        self._box = widgets.VBox([title, self._choices, self._verdict, self._sweeping, self._drawer])
-        for widget, name in (
-            (self._box, "tuner"),
-            (self._verdict, "verdict"),
-            (self._sweeping, "sweep"),
-            (self._assembly, "assembly"),
-        ):
-            widget.add_class(f"wb-{name}")
+        self._box = widgets.VBox([title, self._choices, self._verdict, self._sweep_panel, self._accordion])
+        self._box.add_class("wb-tuner")
+        self._verdict.add_class("wb-verdict")
+        self._sweep_panel.add_class("wb-sweep")
+        self._assembly.add_class("wb-assembly")
         self._refresh()
 
     @property
     def controls(self) -> dict[str, widgets.Dropdown]:
-        """By name: "impl", "model", "case", "dtype", the batch size and each config parameter, where they apply."""
+        """The drop-down lists by name: "impl", "model", "case", "dtype", the batch size and each config parameter."""
         return self._choices.controls
 
     @property
     def buttons(self) -> dict[str, widgets.Button]:
-        """By name: "start", which also resumes, "stop" and "export"."""
-        return {name: getattr(self._sweeping, name) for name in ("start", "stop", "export")}
+        """The sweep's buttons by name: "start", which also resumes, "stop" and "export"."""
+        return {name: getattr(self._sweep_panel, name) for name in ("start", "stop", "export")}
 
     @property
     def reading(self) -> Reading:
-        """The chosen config's `assembly`, `report` or `error`, and `bench`, as far as they are known."""
+        """The results so far for the selected config: its `assembly`, its `report` or `error`, and its `bench`."""
         return self._reading
 
     @property
     def sweep(self) -> Sweep | None:
-        """The sweep of the chosen settings, once it has ended."""
-        return self._sweeping.result
+        """The sweep of the selected settings, or None until it has ended."""
+        return self._sweep_panel.result
 
     def widget(self) -> widgets.Widget:
+        """Return the panel as an ipywidgets widget, for use in a layout of your own."""
         return self._box
 
     def wait(self, timeout: float | None = None) -> "Tuner":
-        """Until the check, the timing and any sweep are done."""
-        if not all(lane.wait(timeout) for lane in (self._sweeping.lane, self._lane)):
+        """Block until the check, the timing and any sweep are done. Raises TimeoutError after `timeout` seconds."""
+        if not all(jobs.wait(timeout) for jobs in (self._sweep_panel.jobs, self._jobs)):
             raise TimeoutError(f"the tuner is still working after {timeout:g} s")
         return self
 
     def _refresh(self) -> None:
         selection = self._choices.selection()
-        self._sweeping.show(selection)
-        with self._showing:
+        self._sweep_panel.show(selection)
+        with self._display_lock:
             self._selection = selection
             self._show(Reading(selection.case, selection.config))
-        self._lane.submit(lambda: self._read(selection))
+        self._jobs.submit(lambda: self._read(selection))
 
     def _read(self, selection: Selection) -> None:
-        with gpu_turn():
+        with gpu_lock():
             for reading in readings(selection, self._peers, self._timeout):
-                with self._showing:
+                with self._display_lock:
                     if selection is not self._selection:
                         return
                     self._show(reading)
@@ -108,26 +99,26 @@ class Tuner:
         waiting = Page("", [reading.no_assembly or "Compiling…"])
         self._assembly.value = waiting.html() if reading.assembly is None else reading.assembly._repr_html_()
 
-    def _pick(self, trial: Trial) -> None:
+    def _select(self, trial: Trial) -> None:
         size = self._selection.size
         self._choices.choose(({size: trial.case[size]} if size else {}) | trial.config)
-        self._drawer.selected_index = 0
+        self._accordion.selected_index = 0
 
     def _title(self) -> Page:
         return Page(f"Tuner of {self._op.name}")
 
     def _verdict_pages(self) -> list[Page]:
-        return pages(self._selection.impl.name, self._reading, self._sweeping.recorded)
+        return pages(self._selection.impl.name, self._reading, self._sweep_panel.recorded)
 
     def _pages(self) -> list[Page]:
-        return [self._title(), *self._verdict_pages(), self._sweeping.page()]
+        return [self._title(), *self._verdict_pages(), self._sweep_panel.page()]
 
     def __repr__(self) -> str:
         return "\n".join(page.text() for page in self._pages())
 
     def _repr_html_(self) -> str:
-        still = Page("", ["This is a still of the panel. Run the cell for its controls."])
-        return "".join(page.html() for page in [*self._pages(), still])
+        note = Page("", ["This is a static picture of the panel. Run the cell to get its controls."])
+        return "".join(page.html() for page in [*self._pages(), note])
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return live_view(self._box)

@@ -1,4 +1,4 @@
-"""The interpreter's values and accesses, as the plain data that a step holds."""
+"""Convert the interpreter's values and memory accesses to the plain data that a step holds."""
 
 from typing import Any
 
@@ -43,14 +43,15 @@ def _pointers(addresses: np.ndarray, origin: str | None, bounds: Bounds) -> Poin
 
 
 def accesses(kind: str, pointers: Any, active: np.ndarray, bounds: Bounds) -> list[Access]:
-    """One for each tensor: pointers that were chosen by `tl.where`, or loaded, may reach several."""
+    """Make one access per tensor, since pointers that were loaded or chosen by `tl.where` may reach several."""
     addresses = pointers.data.astype(np.int64)
     if origin := getattr(pointers, "origin", None):
         return [Access(origin, _pointers(addresses, origin, bounds).offsets, kind, active)]
     owners = bounds.owners(addresses)
     stray = ~np.any([np.zeros_like(active), *owners.values()], axis=0)
     if stray.any():
-        # Last, as the access that a fault stops. One that is masked off belongs to the tensor that it has just left.
+        # The stray access goes last, where the views look for the one that faulted. It is attributed to the
+        # nearest tensor, which for a masked-off access is the one whose end it has just passed.
         name = bounds.nearest(int(addresses[stray][0])) if bounds.is_enforced else OTHER_MEMORY
         owners[name] = owners.pop(name, stray) | stray
     return [

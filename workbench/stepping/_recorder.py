@@ -1,4 +1,4 @@
-"""Follow a program through `sys.settrace`, and keep a step for each statement."""
+"""Follow a program with `sys.settrace`, and record a step for each statement."""
 
 import ast
 import inspect
@@ -16,26 +16,26 @@ from serving_kernels.tooling import Programs, flattened, written_function
 from ._plain import accesses, plain_value
 from ._result import Access, Pointers, Source, Step
 
-MOST_ELEMENTS = 2**24
-_MOST_VISITS_A_STEP = 32
+MAX_ELEMENTS = 2**24
+_MAX_EVENTS_PER_STEP = 32
 
 
-class _Cut(BaseException):
-    """Ends the program, which may well be one that never would."""
+class _Truncated(BaseException):
+    """Stops the program at a limit. It may be a program that would never end."""
 
 
 @dataclass
 class _Function:
     name: str
     source: Source
-    statements: dict[int, tuple[int, int]]  # for each line, the first and last of its statement
+    statements: dict[int, tuple[int, int]]  # maps each line to the first and last line of its statement
 
 
 @dataclass
 class _Frame:
     function: _Function
     statement: tuple[int, int]
-    seen: dict[str, Any] = field(default_factory=dict)  # kept, so that identity shows what has changed
+    seen: dict[str, Any] = field(default_factory=dict)  # the objects themselves, compared by identity to find changes
     values: dict[str, Any] = field(default_factory=dict)
     dtypes: dict[str, str] = field(default_factory=dict)
 
@@ -49,36 +49,36 @@ class Recorder:
         self._functions: dict[int, tuple[types.CodeType, _Function | None]] = {}
         self._stack: list[tuple[types.FrameType, _Frame]] = []
         self._accesses: list[Access] = []
-        self.has_failed, self._visits = False, itertools.count(1)
+        self.has_failed, self._line_events = False, itertools.count(1)
 
     def record(self, program: tuple[int, ...]) -> None:
-        """If the program raises, its last step is the statement that did."""
+        """Run the program and record its steps. If it raises, the last step is the statement that raised."""
         previous = sys.gettrace()
         sys.settrace(self._on_call)
         try:
             self._programs.run([program], self._on_access)
-        except _Cut as cut:
+        except _Truncated as cut:
             self.cut = str(cut)
         finally:
             sys.settrace(previous)
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if self._stack and frame.f_globals.get("__name__") == "triton.language.extra.libdevice":  # stubs that give None
+        if (
+            self._stack and frame.f_globals.get("__name__") == "triton.language.extra.libdevice"
+        ):  # its stubs return None
             self.has_failed = True
-            self._keep()
-            raise NotImplementedError(
-                f"the interpreter cannot run libdevice's {code.co_name}; tl.math has some like it"
-            )
+            self._record_step()
+            raise NotImplementedError(f"the interpreter cannot run libdevice's {code.co_name}; try tl.math instead")
         if id(code) not in self._functions:
             written = written_function(code)
             self._functions[id(code)] = code, None if written is None else self._read(written)
         if (function := self._functions[id(code)][1]) is None:
             return None
         if self._stack:
-            self._keep(calls=function.name)
+            self._record_step(calls=function.name)
         self._stack.append((frame, _Frame(function, function.statements[0])))
-        self._keep()
+        self._record_step()
         self._stack[-1][1].statement = 0, 0
         return self._on_event
 
@@ -86,36 +86,35 @@ class Recorder:
         state = self._stack[-1][1]
         if self.has_failed:
             return None
-        if (visits := next(self._visits)) > _MOST_VISITS_A_STEP * self._max_steps:  # a loop on one line
-            raise _Cut(f"it stops after {visits - 1:,} lines; raise max_steps to see more")
+        if (events := next(self._line_events)) > _MAX_EVENTS_PER_STEP * self._max_steps:  # a loop on one line
+            raise _Truncated(f"it stops after {events - 1:,} lines; raise max_steps to see more")
         statement = state.function.statements.get(frame.f_lineno, state.statement) if event == "line" else None
-        if event == "exception" and argument[0] is StopIteration:  # how a loop ends
+        if event == "exception" and argument[0] is StopIteration:  # this is how a loop ends
             return self._on_event
-        # A statement that is spread over lines visits them in any order, and some twice.
+        # A statement that spans several lines visits them in any order, and some of them twice.
         if statement != state.statement and state.statement != (0, 0):
             self.has_failed = event == "exception"
-            self._keep(returned=argument if event == "return" else None)
+            self._record_step(returned=argument if event == "return" else None)
         if statement is not None:
             state.statement = statement
         elif event == "return":
             self._stack.pop()
         return self._on_event
 
-    def _on_access(self, verb: str, pointers: Any, active: np.ndarray) -> None:
-        self._accesses += accesses(verb.removesuffix("s"), pointers, active, self._programs.bounds)
+    def _on_access(self, kind: str, pointers: Any, active: np.ndarray) -> None:
+        self._accesses += accesses(kind.removesuffix("s"), pointers, active, self._programs.bounds)
         self._elements += active.size
 
-    def _keep(self, calls: str | None = None, returned: Any = None) -> None:
+    def _record_step(self, calls: str | None = None, returned: Any = None) -> None:
         if not self.has_failed:
             if len(self.steps) == self._max_steps:
-                raise _Cut(f"it stops after {self._max_steps:,} steps; raise max_steps to see more")
-            if self._elements > MOST_ELEMENTS:
-                raise _Cut(f"it stops once its values hold {MOST_ELEMENTS:,} numbers; use smaller blocks")
+                raise _Truncated(f"it stops after {self._max_steps:,} steps; raise max_steps to see more")
+            if self._elements > MAX_ELEMENTS:
+                raise _Truncated(f"it stops once its values hold {MAX_ELEMENTS:,} numbers; use smaller blocks")
         frame, state = self._stack[-1]
         variables = dict(flattened([*frame.f_locals.items(), *([] if returned is None else [("return", returned)])]))
-        changed = tuple(
-            name for name, value in variables.items() if name not in state.seen or state.seen[name] is not value
-        )
+        seen = state.seen
+        changed = tuple(name for name, value in variables.items() if name not in seen or seen[name] is not value)
         state.seen, state.values, state.dtypes = variables, dict(state.values), dict(state.dtypes)
         for name in changed:
             state.dtypes.pop(name, None)
@@ -127,9 +126,8 @@ class Recorder:
         text = textwrap.dedent("\n".join(source.lines[first - source.first_line : last + 1 - source.first_line]))
         callers = tuple(caller.function.name for _, caller in self._stack[:-1])
         made, self._accesses = tuple(self._accesses), []
-        self.steps.append(
-            Step(state.function.name, first, last, text, callers, state.values, state.dtypes, changed, made, calls)
-        )
+        step = Step(state.function.name, first, last, text, callers, state.values, state.dtypes, changed, made, calls)
+        self.steps.append(step)
 
     def _read(self, function: types.FunctionType) -> _Function:
         lines, first_line = inspect.getsourcelines(function)
@@ -146,7 +144,7 @@ class Recorder:
                 statements.setdefault(0, extent)  # the signature
                 statements |= dict.fromkeys(range(extent[0], extent[1] + 1), extent)
         name = function.__name__
-        while name in self.sources:  # two helpers of one name
+        while name in self.sources:  # two helpers have the same name
             name += "'"
         self.sources[name] = Source(first_line, tuple(text.splitlines()))
         return _Function(name, self.sources[name], statements)

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..common import Shown, live_view, perform
+from ..common import Displayable, dispatch, live_view
 
-# Stands for the tensor of pointers that belong to no one argument. Their offsets are then addresses.
+# The `tensor` of pointers that do not all point into one argument. Their offsets are then addresses.
 OTHER_MEMORY = "other memory"
 
 
 @dataclass(frozen=True, eq=False)
 class Pointers:
-    """`offsets` count elements of the argument `tensor` from its first."""
+    """Pointers into the argument named `tensor`. `offsets` are in elements, counted from its first element."""
 
     tensor: str
     offsets: np.ndarray
@@ -22,7 +22,7 @@ class Pointers:
 
 @dataclass(frozen=True, eq=False)
 class Access(Pointers):
-    """`kind` is "load", "store" or "update" (an atomic). `mask` is False where it was masked off."""
+    """A memory access. `kind` is "load", "store" or "update" (an atomic), and `mask` is False where masked off."""
 
     kind: str
     mask: np.ndarray
@@ -50,21 +50,26 @@ class Step:
 
 @dataclass(frozen=True)
 class Source:
+    """The source lines of a traced function, and the number of the first one in its file."""
+
     first_line: int
     lines: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape, strides and dtype of a tensor argument."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Trace(Shown):
-    """`fault` says what stopped the program at its last step, and `cut` why later steps are missing.
+class Trace(Displayable):
+    """The result of `trace`: the steps of one program, with their values and memory accesses.
 
+    `fault` is the error that stopped the program at its last step, and `cut` is the reason why later steps are missing.
     `launches` names the kernels that the call launched, up to this one. `position` is the step shown.
     """
 
@@ -81,7 +86,7 @@ class Trace(Shown):
     position: int | None = None
 
     def at(self, step: int | str) -> "Trace":
-        """The same trace, shown at a step: by its index, or the first whose statement contains that text."""
+        """Return the same trace shown at a step, given by its index or by text that its statement contains."""
         if isinstance(step, str):
             found = (i for i, each in enumerate(self.steps) if step in each.source and not each.calls)
             if (position := next(found, None)) is None:
@@ -93,13 +98,13 @@ class Trace(Shown):
 
     @property
     def step(self) -> Step:
-        """The one that `at` chose, or else the last."""
+        """The step that `at` selected, or else the last one."""
         return self.steps[-1 if self.position is None else self.position]
 
     def widget(self) -> Any:
-        """The slider and its views, which a notebook shows by itself."""
-        return perform("widget", self)
+        """Build the widget with a slider over the steps. A notebook displays it automatically."""
+        return dispatch("widget", self)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """Beside the text and the HTML, which remain for a saved notebook."""
+        """Add the widget to the text and the HTML, which are what a saved notebook keeps."""
         return live_view(self.widget())

@@ -1,17 +1,17 @@
-"""Results as versioned JSON. docs/formats.md describes it."""
+"""Save and load results as versioned JSON. docs/formats.md describes the format."""
 
 import dataclasses
 import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from serving_kernels.tooling import PHASES, read_document, write_atomically
 
-from ..common import Machine, Saved, handles
+from ..common import Machine, Savable, handles
 from ..graph_bench import GenerationComparison, Generations, GraphComparison, StepTiming
 from ..timing import Bench, Candidate, Floors, Timing
 from ..tuning import Sweep, Trial
@@ -19,11 +19,10 @@ from ..tuning import Sweep, Trial
 FORMAT = "kernel-workbench/results"
 VERSION = 1
 
-Result = Bench | Sweep | GraphComparison | GenerationComparison
 KINDS = {Bench: "bench", Sweep: "sweep", GraphComparison: "graphs", GenerationComparison: "generations"}
 
 
-def save(results: Sequence[Saved], path: str | os.PathLike[str]) -> None:
+def save(results: Sequence[Savable], path: str | os.PathLike[str]) -> None:
     rows = [{"kind": KINDS[type(result)], **dataclasses.asdict(result)} for result in results]
     text = json.dumps({"format": FORMAT, "version": VERSION, "results": rows}, separators=(",", ":"))
     # A line for each timing or trial, so that a diff of two runs can be read.
@@ -31,13 +30,13 @@ def save(results: Sequence[Saved], path: str | os.PathLike[str]) -> None:
     write_atomically(Path(path).expanduser(), text.encode() + b"\n")
 
 
-@handles("save", Saved)
-def _save_one(result: Saved, path: str | os.PathLike[str]) -> None:
+@handles("save", Savable)
+def _save_one(result: Savable, path: str | os.PathLike[str]) -> None:
     save([result], path)
 
 
 def load(path: str | os.PathLike[str]) -> list[Any]:
-    """The results in a file written by their `save` or by `--json`."""
+    """Read the list of results from a file that was written by a result's `save` or by `--json`."""
     document = read_document(Path(path).expanduser(), FORMAT, VERSION)
     if not isinstance(document.get("results"), list):
         raise ValueError(f"{path}: results must be a list")
@@ -59,27 +58,22 @@ def _require_times(name: str, samples: Any, count: int | None = None) -> None:
         raise ValueError(f"{name} has {len(samples)} times but must have {count}")
 
 
+def _build(kind: Callable[..., Any], row: dict[str, Any], **converted: Any) -> Any:
+    return kind(**row | converted | {"machine": Machine(**row["machine"])})
+
+
 def _bench(row: dict[str, Any]) -> Bench:
     timings = [Timing(**timing) for timing in row["timings"]]
     for position, timing in enumerate(timings):
         for name in ("cold", "warm"):
             _require_times(f"timings[{position}].{name}", getattr(timing, name))
-    parts: dict[str, Any] = {
-        "machine": Machine(**row["machine"]),
-        "floors": row["floors"] and Floors(**row["floors"]),
-        "entrants": [Candidate(**entrant) for entrant in row["entrants"]],
-        "timings": timings,
-    }
-    return Bench(**row | parts)
+    candidates = [Candidate(**candidate) for candidate in row["entrants"]]
+    return _build(Bench, row, floors=row["floors"] and Floors(**row["floors"]), entrants=candidates, timings=timings)
 
 
 def _sweep(row: dict[str, Any]) -> Sweep:
-    parts: dict[str, Any] = {
-        "machine": Machine(**row["machine"]),
-        "trials": [Trial(**trial) for trial in row["trials"]],
-        "recorded": row["recorded"] and _sweep(row["recorded"]),
-    }
-    return Sweep(**row | parts)
+    trials = [Trial(**trial) for trial in row["trials"]]
+    return _build(Sweep, row, trials=trials, recorded=row["recorded"] and _sweep(row["recorded"]))
 
 
 def _graphs(row: dict[str, Any]) -> GraphComparison:
@@ -89,23 +83,18 @@ def _graphs(row: dict[str, Any]) -> GraphComparison:
             raise ValueError(f"timings[{position}].phase must be {' or '.join(PHASES)}")
         for name in ("off", "on"):
             _require_times(f"timings[{position}].{name}", getattr(timing, name), len(timings[0].off))
-    parts: dict[str, Any] = {"machine": Machine(**row["machine"]), "timings": timings}
-    return GraphComparison(**row | parts)
+    return _build(GraphComparison, row, timings=timings)
 
 
 def _generations(row: dict[str, Any]) -> GenerationComparison:
     timings = [Generations(**timing) for timing in row["timings"]]
     for position, timing in enumerate(timings):
         counts = timing.counts
-        if (
-            len(counts) < 2
-            or counts != sorted(counts, reverse=True)
-            or any(type(n) is not int or n < 1 for n in counts)
-        ):
+        never_rises = len(counts) >= 2 and counts == sorted(counts, reverse=True)
+        if not never_rises or any(type(n) is not int or n < 1 for n in counts):
             raise ValueError(f"timings[{position}].counts must be two or more numbers of requests, never rising")
         if not timing.waits or len(timing.waits) != len(timings[0].waits):
             raise ValueError(f"timings[{position}].waits must have a list for each round")
         for waits in timing.waits:
             _require_times(f"a round of timings[{position}].waits", waits, len(counts))
-    parts: dict[str, Any] = {"machine": Machine(**row["machine"]), "timings": timings}
-    return GenerationComparison(**row | parts)
+    return _build(GenerationComparison, row, timings=timings)

@@ -1,4 +1,4 @@
-"""Time kernels of a few microseconds, and say how sure the comparison is."""
+"""Time kernels that take a few microseconds, and compare them with confidence intervals."""
 
 from ._bench import ROUNDS, Timer, bytes_moved, run_bench
 from ._floors import Floors

@@ -1,4 +1,4 @@
-"""Check every entrant on a case, then time them side by side."""
+"""Run a benchmark: check every candidate on a case, then time them in interleaved rounds."""
 
 import functools
 import statistics
@@ -8,10 +8,10 @@ import torch
 
 from serving_kernels.graphs import CaptureError
 
-from ..checking import TIMEOUT, Checker, Mismatch, Runner, check_case
+from ..checking import TIMEOUT, Checker, Mismatch, check_case
 from ..common import Progress, interleaved, tensors_in, version_of
 from ..declaring import Case, Impl, Inputs, Op, label, plain, timed_source
-from ..isolation import InProcess, Worker, WorkerLost
+from ..isolation import AnyWorker, WorkerLost, make_worker
 from ._floors import Floors, measure_floors
 from ._graph_timer import GraphTimer
 from ._launches import count_launches
@@ -36,22 +36,22 @@ class Timer(Checker):
         return measure_floors()
 
     def peer_version(self, name: str) -> tuple[str | None, str]:
-        """Why the peer is missing, or else its version."""
+        """Return the reason why the peer is missing, if it is, and its version otherwise."""
         impl = self.impls[name]
         if reason := impl._missing():
             return reason, ""
         return None, version_of(impl.requires) if impl.requires else ""
 
-    def rig(self, case: Case, cache: str) -> GraphTimer:
-        expected = self.trials(case).expected
+    def graph_timer(self, case: Case, cache: str) -> GraphTimer:
+        expected = self.for_case(case).expected
         updated = [name for name in expected.written if name not in expected.overwritten]
         returned_bytes = sum(expected.native[name].nbytes for name in expected.returned)
         return GraphTimer(functools.partial(self.inputs, case), cache, updated, returned_bytes)
 
-    def forget(self) -> None:
-        super().forget()
+    def release_case(self) -> None:
+        super().release_case()
         if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # every graph has a memory pool of its own, which nothing else can use
+            torch.cuda.empty_cache()  # every graph has its own memory pool, which nothing else can reuse
 
     def launches(self, name: str, case: Case) -> int:
         return count_launches(self.launcher(name, case, {})[0], **self.inputs(case))
@@ -60,11 +60,11 @@ class Timer(Checker):
         launchers, configs = zip(*(self.launcher(name, case, {}) for name in launches), strict=True)
         samples = {}
         for cache in ("warm", "cold"):
-            rig = self.rig(case, cache)
-            samples[cache] = interleaved([rig.sampler(launch, _CAPTURES) for launch in launchers], rounds)
-        host = [round(rig.host_time(launch), 1) for launch in launchers]
-        # From fresh inputs, and from several sets, since the bytes may depend on the data.
-        seeds = range(len(rig.sets) if self.op.nbytes else 1)
+            graph_timer = self.graph_timer(case, cache)
+            samples[cache] = interleaved([graph_timer.sampler(launch, _CAPTURES) for launch in launchers], rounds)
+        host = [round(graph_timer.host_time(launch), 1) for launch in launchers]
+        # The bytes may depend on the data, so take the mean over several fresh sets of inputs.
+        seeds = range(len(graph_timer.sets) if self.op.nbytes else 1)
         nbytes = round(statistics.mean(bytes_moved(self.op, self.inputs(case, seed)) for seed in seeds))
         return [
             Timing(
@@ -83,50 +83,50 @@ def _colour(impl: Impl) -> int:
 def run_bench(
     impls: Sequence[Impl], cases: list[Case], cache: str, rounds: int, isolate: bool, progress: Progress
 ) -> Bench:
-    timer = Timer(impls)
-    entrants, timings, left_out = [], [], []
-    with Worker(timer) if isolate else InProcess(timer) as runner:
+    candidates, timings, left_out = [], [], []
+    with make_worker(Timer(impls), isolate) as worker:
         for impl in impls:
-            missing, source = runner.call("peer_version", impl.name) if impl.is_peer else (None, timed_source(impl))
+            missing, source = worker.call("peer_version", impl.name) if impl.is_peer else (None, timed_source(impl))
             if missing:
                 left_out.append(f"{impl.name}: {missing}")
             else:
-                entrants.append(Candidate(impl.name, impl.is_peer, source, _colour(impl)))
-        machine, floors = runner.call("machine"), runner.call("floors")
+                candidates.append(Candidate(impl.name, impl.is_peer, source, _colour(impl)))
+        machine, floors = worker.call("machine"), worker.call("floors")
         progress.expect(len(cases))
         for case in cases:
-            launches, faults = _admit(runner, entrants, case, left_out)
+            launches, faults = _check_candidates(worker, candidates, case, left_out)
             if launches:
-                timings += runner.call("time", case, launches, faults, rounds, timeout=TIMEOUT * len(launches))
+                timings += worker.call("time", case, launches, faults, rounds, timeout=TIMEOUT * len(launches))
             progress.advance()
-    return Bench(impls[0].op.name, machine, cache, floors, entrants, timings, left_out)
+    return Bench(impls[0].op.name, machine, cache, floors, candidates, timings, left_out)
 
 
-def _admit(
-    runner: Runner, entrants: list[Candidate], case: Case, left_out: list[str]
+def _check_candidates(
+    worker: AnyWorker, candidates: list[Candidate], case: Case, left_out: list[str]
 ) -> tuple[dict[str, int], dict[str, str]]:
-    """The launch counts of those that can be timed, and the faults of peers.
+    """Return the launch counts of the candidates that can be timed, and the mismatches of peers.
 
-    A fault of our own ends the benchmark. A wrong peer is still timed: leaving it out would flatter us.
+    A mismatch in one of the op's own implementations ends the benchmark. A wrong peer is still timed, because leaving
+    it out would make the op's own look better.
     """
     launches, faults = {}, {}
-    for entrant in entrants:
-        name = entrant.name
+    for candidate in candidates:
+        name = candidate.name
         try:
             try:
-                outcome = check_case(runner, name, case, {}, thorough=False)
+                outcome = check_case(worker, name, case, {}, thorough=False)
                 if outcome.status != "passed":
                     left_out.append(f"{name} at {label(case)}: {outcome.reason}")
                     continue
             except Mismatch as mismatch:
-                if not entrant.is_peer or mismatch.out_of_bounds:
+                if not candidate.is_peer or mismatch.out_of_bounds:
                     raise
                 faults[name] = mismatch.problem
-            launches[name] = runner.call("launches", name, case, timeout=TIMEOUT)
+            launches[name] = worker.call("launches", name, case, timeout=TIMEOUT)
         except Exception as error:
-            if not entrant.is_peer and isinstance(error, WorkerLost):
+            if not candidate.is_peer and isinstance(error, WorkerLost):
                 raise Mismatch(str(error), impl=name, case=plain(case)) from None
-            if not entrant.is_peer and not isinstance(error, CaptureError):
+            if not candidate.is_peer and not isinstance(error, CaptureError):
                 raise
             reason = error.problem if isinstance(error, Mismatch) else str(error).strip().partition("\n")[0]
             left_out.append(f"{name} at {label(case)}: {reason}")

@@ -1,4 +1,4 @@
-"""The least time that any kernel could take on this GPU, measured as the kernels are."""
+"""Measure the floor: the least time that any kernel could take on this GPU. It is timed as the kernels are."""
 
 import functools
 import statistics
@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+from serving_kernels.tooling import launch_options
+
 from ..common import interleaved
 from ._graph_timer import GraphTimer
 
 
 @dataclass(frozen=True)
 class Floors:
-    """An empty kernel, the rates of reading and writing memory, and the rate of reading what L2 holds."""
+    """A GPU's limits: the time of an empty kernel, and the bandwidth of memory reads, memory writes and L2 reads."""
 
     launch_us: float
     read_gbps: float
@@ -22,9 +24,11 @@ class Floors:
     cached_gbps: float
 
     def gbps(self, cache: str) -> float:
+        """The highest of the bandwidths, in GB/s. That of L2 counts only if `cache` is "warm"."""
         return max(self.read_gbps, self.write_gbps, self.cached_gbps if cache == "warm" else 0)
 
     def us(self, nbytes: float, cache: str) -> float:
+        """The floor in microseconds for a kernel that moves `nbytes`."""
         return max(self.launch_us, nbytes / self.gbps(cache) / 1000)
 
 
@@ -37,7 +41,7 @@ def measure_floors() -> Floors:
     def gbps(kernel: Any, nbytes: int, cache: str) -> int:
         return round(nbytes / (_fastest(kernel, nbytes, cache) - launch_us) / 1000)
 
-    # How much of L2 one kernel can keep using differs between cards.
+    # How much of L2 one kernel can keep using differs between GPUs.
     l2_sizes = [torch.cuda.get_device_properties().L2_cache_size * n // 8 // 2**16 * 2**16 for n in (3, 4, 5)]
     return Floors(
         launch_us=round(launch_us, 3),
@@ -48,11 +52,9 @@ def measure_floors() -> Floors:
 
 
 def _fastest(kernel: Any, nbytes: int, cache: str, blocks: Sequence[int] = (1024, 4096, 8192)) -> float:
-    from serving_kernels.tooling import launch_options
-
     def launch(x: torch.Tensor, block: int) -> None:
         kernel[(x.numel() // block,)](x, block, **launch_options(True, x.device))
 
-    rig = GraphTimer(lambda _: {"x": torch.rand(nbytes // 4, dtype=torch.float32, device="cuda")}, cache)
-    samplers = [rig.sampler(functools.partial(launch, block=block)) for block in blocks]
+    graph_timer = GraphTimer(lambda _: {"x": torch.rand(nbytes // 4, dtype=torch.float32, device="cuda")}, cache)
+    samplers = [graph_timer.sampler(functools.partial(launch, block=block)) for block in blocks]
     return min(map(statistics.median, interleaved(samplers, rounds=7)))

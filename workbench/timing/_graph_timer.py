@@ -12,18 +12,19 @@ from serving_kernels.tooling import copy_each
 from ..common import Sampler, capture, keep_gpu_busy, tensors_in
 from ..declaring import Inputs
 
-_MOST_CALLS = 100
-# Far more than L2 holds, so that the writes still there when the clock stops are a small share.
+_MAX_CALLS = 100
+# Far more than L2 holds, so that the writes still in L2 when the timing ends are a small fraction.
 _FOOTPRINT = 2 * 2**30
-# Graphs whose calls return more than this write to the same memory, or dozens of them would not fit.
-_MOST_PRIVATE_BYTES = 2**28
+# Graphs whose calls return more than this share one memory pool, or dozens of them would not fit.
+_MAX_PRIVATE_BYTES = 2**28
 
 
 class GraphTimer:
-    """Cold: each call in the graph has buffers of its own, and L2 is emptied before each replay.
+    """Times launchers on one case by replaying a CUDA graph of many calls.
 
-    Warm: all calls share one set. `updated` names the tensors that a call both reads and writes;
-    they are put back before each replay.
+    With a cold cache, each call in the graph has its own buffers, and L2 is flushed before each replay. With a warm
+    one, all calls share one set. `updated` names the tensors that a call both reads and writes, which are restored
+    before each replay.
     """
 
     def __init__(
@@ -32,15 +33,15 @@ class GraphTimer:
         first = make_inputs(0)
         size = max(1, returned_bytes + sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(first).values()))
         room = torch.cuda.mem_get_info()[0] // (4 * size)
-        self.calls = max(1, min(_MOST_CALLS, max(4, _FOOTPRINT // size), room))
+        self.calls = max(1, min(_MAX_CALLS, max(4, _FOOTPRINT // size), room))
         self._cold = cache == "cold"
         self.sets = [first, *(map(make_inputs, range(1, self.calls)) if self._cold else ())]
         self._updated = [tensors_in(inputs)[name] for inputs in self.sets for name in updated]
         self._originals = [tensor.clone() for tensor in self._updated]
         l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-        self._evictor = torch.ones(l2_bytes, dtype=torch.float32, device="cuda") if self._cold else None
+        self._flush_buffer = torch.ones(l2_bytes, dtype=torch.float32, device="cuda") if self._cold else None
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        self._shares_pool = returned_bytes * len(self.sets) > _MOST_PRIVATE_BYTES
+        self._shares_pool = returned_bytes * len(self.sets) > _MAX_PRIVATE_BYTES
         self._pool_owner: torch.cuda.CUDAGraph | None = None
 
     def _capture(self, launch: Callable[..., Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
@@ -60,7 +61,7 @@ class GraphTimer:
         return results
 
     def sampler(self, launch: Callable[..., Any], captures: int = 1) -> Sampler:
-        """Samples take turns over `captures` graphs, since two captures of one kernel differ a little."""
+        """Make a sampler that rotates through `captures` graphs, since two captures of a kernel differ a little."""
         for inputs in self.sets[:2]:
             launch(**inputs)
         graphs = [self._capture(launch) for _ in range(captures)]
@@ -77,8 +78,8 @@ class GraphTimer:
         start, end = self._events
         if self._updated:
             copy_each(self._updated, self._originals)
-        if self._evictor is not None:
-            self._evictor.sum()  # reads, because writing would leave dirty lines for the kernel to flush
+        if self._flush_buffer is not None:
+            self._flush_buffer.sum()  # flushes L2 by reading; writes would leave dirty lines for the kernel to evict
         keep_gpu_busy(microseconds=200)
         start.record()
         graph.replay()
@@ -87,7 +88,7 @@ class GraphTimer:
         return start.elapsed_time(end) * 1000 / self.calls
 
     def host_time(self, launch: Callable[..., Any]) -> float:
-        """Microseconds of CPU time to queue one eager call."""
+        """Measure the CPU time to queue one eager call, in microseconds."""
         times = []
         for _ in range(7):
             torch.cuda.synchronize()

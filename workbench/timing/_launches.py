@@ -12,7 +12,7 @@ from ..common import capture, tensors_in
 
 
 def count_launches(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
-    """How many launches `function(*args, **kwargs)` makes. It is run once.
+    """Run `function(*args, **kwargs)` and count the kernel launches that it makes.
 
     With GPU tensors this is the number of nodes in a captured graph. With CPU tensors it is the Triton
     launches plus the torch operations that compute something, some of which take several on a GPU.

@@ -1,16 +1,13 @@
-"""The samples of a benchmark, and what follows from them."""
+"""The result of a benchmark: its samples, and the ratios and verdicts computed from them."""
 
 import functools
 import statistics
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..common import Machine, Ratio, Saved, paired_ratio, perform, unpaired_ratio
+from ..common import DataFrame, Machine, Ratio, Savable, data_frame, dispatch, group_by, paired_ratio, unpaired_ratio
 from ..declaring import label
 from ._floors import Floors
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # Within this factor of the floor, tuning has nothing left to find.
 _AT_FLOOR = 1.1
@@ -18,7 +15,11 @@ _AT_FLOOR = 1.1
 
 @dataclass(frozen=True)
 class Candidate:
-    """`source` is a hash of our code, or a peer's version. `colour` is its place among its op's own or peers."""
+    """An implementation or peer in a benchmark.
+
+    `source` is the hash of an implementation's code, or a peer's version. `colour` is its index among the op's
+    implementations or among its peers, which keeps its colour the same in every plot.
+    """
 
     name: str
     is_peer: bool
@@ -28,7 +29,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Timing:
-    """`cold` and `warm` hold microseconds a call, one sample a round. `fault` is set for a peer that is wrong."""
+    """The samples of one candidate on one case.
+
+    `cold` and `warm` hold microseconds per call, one sample per round. `fault` is set if a peer's result is wrong.
+    """
 
     impl: str
     case: dict[str, Any]
@@ -43,7 +47,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Change:
-    """`ratio` is the old time over the new."""
+    """A timing that differs between two benchmarks. `ratio` is the old time divided by the new."""
 
     impl: str
     case: dict[str, Any]
@@ -53,8 +57,12 @@ class Change:
 
 
 @dataclass(frozen=True, repr=False)
-class Bench(Saved):
-    """`cache` says which samples the ratios use. `recorded` marks results from an earlier run on a GPU."""
+class Bench(Savable):
+    """The result of `bench`: the timings of every candidate on every case.
+
+    `entrants` lists the candidates. `cache` says which samples the ratios use. `recorded` is True for results that come
+    from an earlier run on a GPU.
+    """
 
     op: str
     machine: Machine
@@ -71,17 +79,11 @@ class Bench(Saved):
     def _us(self, timing: Timing) -> float:
         return statistics.median(self._samples(timing))
 
-    def _by_case(self) -> list[list[Timing]]:
-        cases: dict[str, list[Timing]] = {}
-        for timing in self.timings:
-            cases.setdefault(label(timing.case), []).append(timing)
-        return list(cases.values())
-
     @functools.cached_property
     def _rows(self) -> list[dict[str, Any]]:
-        peers = {entrant.name for entrant in self.entrants if entrant.is_peer}
+        peers = {candidate.name for candidate in self.entrants if candidate.is_peer}
         rows = []
-        for timings in self._by_case():
+        for timings in group_by(self.timings, lambda timing: label(timing.case)).values():
             assert self.floors is not None
             baseline = min((t for t in timings if t.impl in peers), key=self._us, default=timings[0])
             for timing in timings:
@@ -91,8 +93,7 @@ class Bench(Saved):
                     "case": label(timing.case), "impl": timing.impl, "peer": timing.impl in peers,
                     "us": us, "gbps": timing.nbytes / us / 1000, "nbytes": timing.nbytes,
                     "floor_us": floor, "at_floor": us <= _AT_FLOOR * floor,
-                    "baseline": baseline.impl, "ratio": ratio.value, "low": ratio.low, "high": ratio.high,
-                    "verdict": "baseline" if timing is baseline else ratio.verdict,
+                    "baseline": baseline.impl, **ratio._columns(timing is baseline),
                     "cold_us": statistics.median(timing.cold), "warm_us": statistics.median(timing.warm),
                     "host_us": timing.host_us, "launches": timing.launches,
                     "config": label(timing.config), "fault": timing.fault, "parameters": timing.case,
@@ -100,49 +101,38 @@ class Bench(Saved):
         return rows
 
     @property
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> DataFrame:
         """A row for each implementation and case. `ratio` is to the case's fastest peer; above 1 is faster."""
-        import pandas as pd
-
-        return pd.DataFrame(
-            [row["parameters"] | {k: v for k, v in row.items() if k != "parameters"} for row in self._rows]
-        )
+        return data_frame(row["parameters"] | {k: v for k, v in row.items() if k != "parameters"} for row in self._rows)
 
     @property
     def speedups(self) -> dict[str, float]:
-        """For each of the op's own implementations, the geometric mean of its ratios."""
-        ratios: dict[str, list[float]] = {}
-        for row in self._rows:
-            if not row["peer"]:
-                ratios.setdefault(row["impl"], []).append(row["ratio"])
-        return {name: statistics.geometric_mean(values) for name, values in ratios.items()}
+        """The geometric mean of the ratios of each of the op's own implementations."""
+        own = group_by((row for row in self._rows if not row["peer"]), lambda row: row["impl"])
+        return {name: statistics.geometric_mean(row["ratio"] for row in rows) for name, rows in own.items()}
 
     def regressions(self, old: "Bench", tolerance: float = 0.05) -> list[Change]:
-        """Where an implementation is, with confidence, more than `tolerance` slower than in `old`."""
+        """List the timings that are more than `tolerance` slower than in `old`, with 95% confidence."""
         if self.recorded or not self.timings:
             raise ValueError("nothing was timed in this run, so there is nothing to compare")
-        for what, before, now in (("op", old.op, self.op), ("card", old.machine.card, self.machine.card)):
+        for what, before, now in (("op", old.op, self.op), ("GPU", old.machine.card, self.machine.card)):
             if before != now:
                 raise ValueError(f"the old results are for the {what} {before}, but these are for {now}")
-        earlier = {(timing.impl, label(timing.case)): timing for timing in old.timings}
-        own = {entrant.name for entrant in self.entrants if not entrant.is_peer}
-        pairs = [
-            (earlier[key], t) for t in self.timings if t.impl in own and (key := (t.impl, label(t.case))) in earlier
-        ]
-        timed, cases = {(t.impl, label(t.case)) for t in self.timings}, {label(t.case) for t in self.timings}
-        for name, case in earlier.keys() - timed:
+        earlier, current = ({(t.impl, label(t.case)): t for t in bench.timings} for bench in (old, self))
+        own = {candidate.name for candidate in self.entrants if not candidate.is_peer}
+        cases = {case for _, case in current}
+        for name, case in earlier.keys() - current.keys():
             if name in own and case in cases:
                 raise ValueError(f"{name} was timed at {case} in the old results, but is now left out")
-        if not pairs:
+        changes = [self._change(earlier[key], t) for key, t in current.items() if t.impl in own and key in earlier]
+        if not changes:
             raise ValueError(f"the old results for {self.op} share no implementation and case with these")
-        changes = [
-            Change(
-                now.impl, now.case, self._us(before), self._us(now), unpaired_ratio(*map(self._samples, (before, now)))
-            )
-            for before, now in pairs
-        ]
         return [change for change in changes if change.ratio.high < 1 / (1 + tolerance)]
 
+    def _change(self, old: Timing, new: Timing) -> Change:
+        ratio = unpaired_ratio(self._samples(old), self._samples(new))
+        return Change(new.impl, new.case, self._us(old), self._us(new), ratio)
+
     def plot(self, *, roofline: bool = False) -> Any:
-        """A plotly figure of time against size, or of bandwidth against bytes moved."""
-        return perform("plot", self, roofline)
+        """Draw time against size as a plotly figure or, with `roofline`, bandwidth against bytes moved."""
+        return dispatch("plot", self, roofline)

@@ -1,4 +1,4 @@
-"""Why a config was rejected, as the fields of its record."""
+"""Describe why a config was rejected, as fields of its record."""
 
 from ..checking import Mismatch
 from ..isolation import WorkerLost
@@ -8,7 +8,7 @@ _COMPILE_ERRORS = ("CompileError", "CompilationError", "CompileTimeAssertionFail
 
 
 def rejection(error: Exception, timeout: float) -> Record:
-    """A `transient` one may be the machine's doing, and a hang may end given more time: a rerun tries those again."""
+    """A rerun retries a `transient` error, which may be the machine's fault, and a hang if given a longer timeout."""
     extra: Record = {}
     if isinstance(error, WorkerLost):
         cause, reason = error.cause, error.detail

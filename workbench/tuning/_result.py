@@ -1,25 +1,22 @@
-"""What a sweep found."""
+"""The result of a sweep."""
 
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..common import Machine, Saved, perform
+from ..common import DataFrame, Machine, Savable, data_frame, dispatch, group_by
 from ..declaring import label
 from ._tables import merge_into_table
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One config on one case.
+    """The outcome of one config on one case.
 
-    `status` is "confirmed" (timed again among the finalists), "timed", "dropped" (a clear loser),
-    "rejected" (see `cause` and `reason`) or "not tried" (the budget ran out). Without a GPU, a config
-    that is not rejected is "passed" (in the interpreter, and it compiles) or only "compiled".
+    `status` is "confirmed" (shortlisted and measured again), "timed", "dropped" (clearly slower than the best),
+    "rejected" (see `cause` and `reason`) or "not tried" (the budget ran out). Without a GPU, a config that is not
+    rejected is "passed" (it is right in the interpreter, and it compiles) or only "compiled".
     """
 
     impl: str
@@ -30,13 +27,16 @@ class Trial:
     cause: str = ""
     reason: str = ""
     is_incumbent: bool = False
-    is_winner: bool = False  # of its implementation, on its case
+    is_winner: bool = False  # the best config of its implementation on its case
     in_table: bool = False
 
 
 @dataclass(frozen=True, repr=False)
-class Sweep(Saved):
-    """`timer` and `cache` say how the times were taken. Without a GPU, `recorded` may hold a sweep from one."""
+class Sweep(Savable):
+    """The result of `sweep`: a trial for each config and case.
+
+    `timer` and `cache` say how the times were taken. Without a GPU, `recorded` may hold a sweep that ran on one.
+    """
 
     op: str
     machine: Machine
@@ -45,7 +45,7 @@ class Sweep(Saved):
     sources: dict[str, str]
     trials: list[Trial]
     table_cases: dict[str, dict[str, Any]] = field(default_factory=dict)
-    too_large: list[dict[str, Any]] = field(default_factory=list)  # cases left out for want of a GPU
+    too_large: list[dict[str, Any]] = field(default_factory=list)  # cases that were too large to run without a GPU
     not_storable: list[str] = field(default_factory=list)  # config parameters that JSON cannot hold
     reused: int = 0
     seconds: float = 0.0
@@ -53,30 +53,24 @@ class Sweep(Saved):
 
     @property
     def best(self) -> list[Trial]:
-        """The winner of each case; empty if nothing was timed."""
-        winners: dict[str, list[Trial]] = {}
-        for trial in self.trials:
-            if trial.is_winner:
-                winners.setdefault(label(trial.case), []).append(trial)
+        """The fastest winning trial of each case. The list is empty if nothing was timed."""
+        winners = group_by((trial for trial in self.trials if trial.is_winner), lambda trial: label(trial.case))
         return [min(trials, key=lambda trial: trial.us or 0) for trials in winners.values()]
 
     @property
     def rejected(self) -> list[Trial]:
+        """The trials whose config was wrong, crashed, hung, did not compile or did not support the case."""
         return [trial for trial in self.trials if trial.status == "rejected"]
 
     @property
-    def frame(self) -> "pd.DataFrame":
+    def frame(self) -> DataFrame:
         """A row for each trial, with a column for each parameter of the case and of the config."""
-        import pandas as pd
-
-        def row(trial: Trial) -> dict[str, Any]:
-            return trial.case | trial.config | {k: v for k, v in vars(trial).items() if k not in ("case", "config")}
-
-        return pd.DataFrame(map(row, self.trials))
+        outcomes = [{k: v for k, v in vars(trial).items() if k not in ("case", "config")} for trial in self.trials]
+        return data_frame(t.case | t.config | outcome for t, outcome in zip(self.trials, outcomes, strict=True))
 
     def plot(self) -> Any:
-        """A plotly heat map of each config's time, relative to the best of its case."""
-        return perform("plot", self)
+        """Draw a plotly heat map of each config's time, relative to the best of its case."""
+        return dispatch("plot", self)
 
     def export(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write the tuned table, keeping an existing one's entries for other cases, and return its path.
@@ -86,7 +80,7 @@ class Sweep(Saved):
         """
         if not self.best:
             hint = " The recorded sweep can be exported instead: sweep.recorded.export()." if self.recorded else ""
-            raise ValueError(f"this sweep of {self.op} timed nothing, which takes a GPU, so it has no table.{hint}")
+            raise ValueError(f"this sweep of {self.op} timed nothing, which needs a GPU, so it has no table.{hint}")
         for name in self.not_storable:
             raise ValueError(f"a table holds only numbers, text and booleans, but {name} has other values")
         run = asdict(self.machine) | {"timer": self.timer, "cache": self.cache, "sources": self.sources}
@@ -99,7 +93,7 @@ class Sweep(Saved):
 
 
 class SweepFailed(RuntimeError):
-    """Every config was rejected on some case. `sweep` holds the trials."""
+    """Raised when a sweep rejects every config on some case. `sweep` holds the trials."""
 
     def __init__(self, message: str, sweep: Sweep) -> None:
         super().__init__(message)

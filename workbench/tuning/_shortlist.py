@@ -1,7 +1,7 @@
-"""Which configs of a case deserve to be timed again, going by their rough times.
+"""Use a case's rough times to shortlist the configs that are worth measuring again.
 
-A GPU's small-kernel times can shift by a fifth in the middle of a search. So one config, the anchor, is
-timed again before each of the others, and every rough time is scaled to the moment when it was first timed.
+A GPU's times for small kernels can shift by a fifth in the middle of a search. So one reference config is timed again
+before each of the others, and every rough time is scaled to the moment when the reference was first timed.
 """
 
 import statistics
@@ -10,49 +10,54 @@ from dataclasses import dataclass
 from ..declaring import Config, label
 from ._store import Record
 
-Candidate = tuple[str, Config]
+Candidate = tuple[str, Config]  # an implementation's name and a config
+ConfigKey = tuple[str, str]  # the same, in hashable form
 
-# Configs this close to their implementation's best are finalists.
+# Configs within this factor of their implementation's best are shortlisted.
 _MARGIN = 1.03
 
 
-def identity(name: str, config: Config) -> tuple[str, str]:
+def config_key(name: str, config: Config) -> ConfigKey:
     return name, label(dict(sorted(config.items())))
 
 
+def remeasured_samples(record: Record) -> dict[ConfigKey, list[float]]:
+    return {config_key(row["impl"], row["config"]): row["samples"] for row in record["finalists"]}
+
+
 @dataclass
-class Runner:
+class RoughTime:
     candidate: Candidate
     us: float
     is_incumbent: bool
 
 
-class Field:
-    """The configs that have a time so far. The first is the anchor."""
+class RoughTimes:
+    """The configs that have a rough time so far. The first is the reference config."""
 
     def __init__(self) -> None:
-        self.runners: list[Runner] = []
+        self.entries: list[RoughTime] = []
 
     def best_us(self, name: str) -> float:
-        return min((runner.us for runner in self.runners if runner.candidate[0] == name), default=float("inf"))
+        return min((entry.us for entry in self.entries if entry.candidate[0] == name), default=float("inf"))
 
-    def finalists(self, most: int) -> list[Candidate]:
-        """For each implementation, its incumbent and up to `most` of those closest to its best; and the anchor."""
-        chosen = self.runners[:1]
-        for name in dict.fromkeys(runner.candidate[0] for runner in self.runners):
-            limit = _MARGIN * self.best_us(name)
-            close = [runner for runner in self.runners if runner.candidate[0] == name and runner.us <= limit]
-            chosen += sorted(close, key=lambda runner: runner.us)[:most]
-        return [runner.candidate for runner in self.runners if runner.is_incumbent or runner in chosen]
+    def shortlist(self, limit: int) -> list[Candidate]:
+        """The reference config and, for each implementation, its incumbent and up to `limit` configs near its best."""
+        chosen = self.entries[:1]
+        for name in dict.fromkeys(entry.candidate[0] for entry in self.entries):
+            max_us = _MARGIN * self.best_us(name)
+            close = [entry for entry in self.entries if entry.candidate[0] == name and entry.us <= max_us]
+            chosen += sorted(close, key=lambda entry: entry.us)[:limit]
+        return [entry.candidate for entry in self.entries if entry.is_incumbent or entry in chosen]
 
     def remove(self, faults: list[Record]) -> None:
-        faulty = {identity(fault["impl"], fault["config"]) for fault in faults}
-        self.runners = [runner for runner in self.runners if identity(*runner.candidate) not in faulty]
+        faulty = {config_key(fault["impl"], fault["config"]) for fault in faults}
+        self.entries = [entry for entry in self.entries if config_key(*entry.candidate) not in faulty]
 
-    def correct(self, final: Record) -> float:
-        """Replace the finalists' rough times by a final's. Returns that final's times over the rough scale."""
-        times = {identity(row["impl"], row["config"]): statistics.median(row["samples"]) for row in final["finalists"]}
-        drift = times[identity(*self.runners[0].candidate)] / self.runners[0].us
-        for runner in self.runners:
-            runner.us = times.get(identity(*runner.candidate), runner.us * drift) / drift
+    def correct(self, record: Record) -> float:
+        """Replace rough times by a re-measurement's, and return the drift: how much slower the GPU has become."""
+        times = {key: statistics.median(samples) for key, samples in remeasured_samples(record).items()}
+        drift = times[config_key(*self.entries[0].candidate)] / self.entries[0].us
+        for entry in self.entries:
+            entry.us = times.get(config_key(*entry.candidate), entry.us * drift) / drift
         return drift

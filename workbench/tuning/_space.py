@@ -9,17 +9,17 @@ from typing import Any
 
 from ..declaring import Case, Config, Impl, distinct
 
-MOST_CONFIGS = 10_000
+MAX_CONFIGS = 10_000
 
 
-def refuse_if_huge(impl: Impl) -> None:
-    if (size := math.prod(map(len, impl.space.values()))) > MOST_CONFIGS:
+def check_space_size(impl: Impl) -> None:
+    if (size := math.prod(map(len, impl.space.values()))) > MAX_CONFIGS:
         sizes = " x ".join(f"{len(values)} {name}" for name, values in impl.space.items())
-        raise ValueError(f"{impl.name} has {size:,} configs ({sizes}), but a sweep takes at most {MOST_CONFIGS:,}")
+        raise ValueError(f"{impl.name} has {size:,} configs ({sizes}), but a sweep takes at most {MAX_CONFIGS:,}")
 
 
 def configs(impl: Impl, case: Case, incumbent: Config, where: Callable[..., Any] | None) -> list[Config]:
-    """The incumbent first, whatever the constraints. The rest are shuffled, so that a budget samples evenly."""
+    """List the incumbent, regardless of constraints, then the rest shuffled, so that a budget samples them evenly."""
     axes = [values.tolist() if hasattr(values, "tolist") else values for values in impl.space.values()]
     every = [incumbent | dict(zip(impl.space, row, strict=True)) for row in itertools.product(*axes)]
     constraints = [constraint for constraint in (impl.where, where) if constraint is not None]

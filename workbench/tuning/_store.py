@@ -1,4 +1,4 @@
-"""The results of sweeps, one self-checking JSON line each. docs/formats.md describes it."""
+"""The store of sweep results: one JSON line per record, with a checksum. docs/formats.md describes the format."""
 
 import fcntl
 import json
@@ -17,7 +17,7 @@ def _checksum(record: Record) -> int:
 
 
 class Store:
-    """Only ever appended to. Of two lines with one key, the later counts."""
+    """An append-only file of records. If two lines have the same key, the later one counts."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,13 +44,12 @@ class Store:
             with self.path.open("a+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 if file.seek(0, 2) and file.seek(-1, 2) >= 0 and file.read(1) != b"\n":
-                    line = b"\n" + line  # a killed writer left half a line, which must not spoil this one
+                    line = b"\n" + line  # a killed writer left half a line, which must not corrupt this one
                 file.write(line)
         except OSError as error:
             if self._is_writable:
-                warnings.warn(
-                    f"cannot write to {self.path} ({error.strerror}): new results will not be kept", stacklevel=2
-                )
+                message = f"cannot write to {self.path} ({error.strerror}): new results will not be kept"
+                warnings.warn(message, stacklevel=2)
             self._is_writable = False
 
 
@@ -58,7 +57,7 @@ def _parse(line: bytes) -> Record | None:
     try:
         fields = json.loads(line)
         record = fields["record"]
-        is_sound = fields["version"] == VERSION and fields["crc"] == _checksum(record) and "key" in record
+        is_valid = fields["version"] == VERSION and fields["crc"] == _checksum(record) and "key" in record
     except (ValueError, TypeError, KeyError):
         return None
-    return record if is_sound else None
+    return record if is_valid else None

@@ -1,60 +1,29 @@
-"""Run a sweep: search each case, then give the configs that would ship the whole check."""
+"""Run a sweep: search each case, then run the full check on the configs that would go into the table."""
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from serving_kernels import runtime
 
 from ..common import Progress
-from ..declaring import (
-    Case,
-    Config,
-    Impl,
-    distinct,
-    exact_fingerprint,
-    fingerprint,
-    label,
-    plain,
-    source_of,
-    specification_of,
-)
-from ._executors import Here, Job, OnRay
+from ..declaring import Case, distinct, label, plain, source_of
+from ._executors import Executor, Job, LocalExecutor, RayExecutor
 from ._ranking import Ranking
 from ._result import Sweep, SweepFailed
-from ._searcher import Plan
-from ._shortlist import Candidate, identity
-from ._space import refuse_if_huge
+from ._searcher import SweepSettings
+from ._shortlist import Candidate, config_key
 from ._store import Record, Store
-from ._sweep_timer import CustomTimer
 
 
 def default_store(op: str) -> Store:
     return Store(runtime.cache_dir() / "sweeps" / f"{op}.jsonl")
 
 
-def make_plan(
-    impls: list[Impl],
-    *,
-    cache: str,
-    timer: CustomTimer | None = None,
-    where: Callable[..., Any] | None = None,
-    timeout: float = 60.0,
-    thorough: bool = True,
-    incumbents: dict[tuple[str, str], Config] | None = None,
-) -> Plan:
-    for impl in impls:
-        refuse_if_huge(impl)
-    sources = {impl.name: exact_fingerprint(impl.function, *specification_of(impl.op)) for impl in impls}
-    timer_name = "cuda graph" if timer is None else f"custom {fingerprint(timer)}"
-    return Plan(impls, sources, cache, timer_name, timer, where, timeout, thorough, incumbents or {})
-
-
 class _Run:
-    """Stores each record as it arrives."""
+    """Runs jobs on the executor, and ranks and stores each record as it arrives."""
 
-    def __init__(self, executor: Here | OnRay, store: Store, fresh: bool, deadline: float, progress: Progress) -> None:
+    def __init__(self, executor: Executor, store: Store, fresh: bool, deadline: float, progress: Progress) -> None:
         self._executor, self._store, self._deadline, self._progress = executor, store, deadline, progress
         self._known = {} if fresh else {k: r for k, r in store.read().items() if not r.get("transient")}
         self._from_before = dict(self._known)
@@ -65,11 +34,11 @@ class _Run:
     def __call__(self, jobs: list[Job]) -> None:
         for record in self._executor.run(jobs, self._known, self._deadline):
             self.ranking.add(record)
-            if record["kind"] == "agenda":
+            if record["kind"] == "plan":
                 self.table_cases[label(record["case"])] = record["table_case"]
                 self._progress.expect(len(record["candidates"]))
                 for candidate in record["candidates"]:
-                    self._progress.note(self.ranking.so_far(record["case"], candidate))
+                    self._progress.note(self.ranking.current_trial(record["case"], candidate))
             else:
                 self._keep(record)
 
@@ -80,36 +49,34 @@ class _Run:
             self._store.append(record)
         if record["kind"] == "trial":
             self._progress.advance()
-            self._progress.note(self.ranking.so_far(record["case"], (record["impl"], record["config"])))
+            self._progress.note(self.ranking.current_trial(record["case"], (record["impl"], record["config"])))
             if self._from_before.get(key) == record:
                 self.reused.add(key)
 
 
-def run_sweep(
-    plan: Plan, cases: list[Case], store: Store, *, fresh: bool, budget: float | None, on_ray: bool, progress: Progress
-) -> Sweep:
-    started, op = time.monotonic(), plan.impls[0].op
-    with OnRay(plan) if on_ray else Here(plan) as executor:
+def run_sweep(settings: SweepSettings, cases: list[Case], store: Store, progress: Progress, *, fresh: bool) -> Sweep:
+    started, op = time.monotonic(), settings.impls[0].op
+    with RayExecutor(settings) if settings.on_ray else LocalExecutor(settings) as executor:
         on_cpu = executor.machine.card is None
         swept = executor.small_cases(cases) if on_cpu else cases
-        awkward = executor.small_cases(op.checks) if on_cpu and op.checks else op.checks
-        run = _Run(executor, store, fresh, started + (budget or math.inf), progress)
+        edge_cases = executor.small_cases(op.checks) if on_cpu and op.checks else op.checks
+        run = _Run(executor, store, fresh, started + (settings.budget or math.inf), progress)
         ranking = run.ranking
         while True:
-            # Without a GPU only the first case is interpreted whatever it costs.
-            run([("search", (case, set(ranking.barred()), on_cpu and i > 0)) for i, case in enumerate(swept)])
-            while not ranking.has_barred_finalist() and (due := _unverified(ranking, swept, awkward)):
+            # Without a GPU, only the first case is interpreted however long it takes.
+            run([("search", (case, set(ranking.faulty()), on_cpu and i > 0)) for i, case in enumerate(swept)])
+            while not ranking.has_faulty_shortlisted() and (due := _unverified(ranking, swept, edge_cases)):
                 run([("verify", (due,))])
-            if not ranking.has_barred_finalist():
+            if not ranking.has_faulty_shortlisted():
                 break
 
     configs = [config for _, config in ranking.candidates.values()]
     result = Sweep(
         op.name,
         executor.machine,
-        plan.timer_name,
-        plan.cache,
-        sources={impl.name: source_of(impl) for impl in plan.impls},
+        settings.timer_name,
+        settings.cache,
+        sources={impl.name: source_of(impl) for impl in settings.impls},
         trials=ranking.trials(list(map(label, swept))),
         table_cases=run.table_cases,
         too_large=[plain(case) for case in cases if case not in swept],
@@ -118,28 +85,28 @@ def run_sweep(
         seconds=round(time.monotonic() - started, 1),
     )
     for case in swept:
-        _require_a_survivor(result, case)
+        _require_a_working_config(result, case)
     return result
 
 
-def _unverified(ranking: Ranking, swept: list[Case], awkward: list[Case]) -> list[tuple[Case, list[Candidate]]]:
-    """Each config that would ship, on the op's awkward cases and on those that it won."""
-    # After one failure others are likely, and finding them one final at a time would be slow.
+def _unverified(ranking: Ranking, swept: list[Case], edge_cases: list[Case]) -> list[tuple[Case, list[Candidate]]]:
+    """List the full checks still due: each config for the table, on the op's edge cases and on the cases it won."""
+    # After one failure more are likely, and finding them one re-measurement at a time would be slow.
     any_failed = any(verdict["status"] == "rejected" for verdict in ranking.verdicts.values())
     trials = ranking.trials(list(map(label, swept)))
     chosen = [t for t in trials if t.is_winner or t.in_table or (any_failed and t.status == "confirmed")]
     due = []
-    for case in distinct([*awkward, *swept]):
-        keys = dict.fromkeys(identity(t.impl, t.config) for t in chosen if case in awkward or t.case == plain(case))
+    for case in distinct([*edge_cases, *swept]):
+        relevant = [trial for trial in chosen if case in edge_cases or trial.case == plain(case)]
+        keys = dict.fromkeys(config_key(trial.impl, trial.config) for trial in relevant)
         if candidates := [ranking.candidates[key] for key in keys if (key, label(case)) not in ranking.verdicts]:
             due.append((case, candidates))
     return due
 
 
-def _require_a_survivor(result: Sweep, case: Case) -> None:
+def _require_a_working_config(result: Sweep, case: Case) -> None:
     trials = [trial for trial in result.trials if trial.case == plain(case)]
     if all(trial.status == "rejected" for trial in trials):
         reasons = "\n".join(f"  {t.impl}({label(t.config)}): {t.cause}: {t.reason}" for t in trials[:5])
-        raise SweepFailed(
-            f"all {len(trials)} configs of {result.op} were rejected at {label(case)}:\n{reasons}", result
-        )
+        message = f"all {len(trials)} configs of {result.op} were rejected at {label(case)}:\n{reasons}"
+        raise SweepFailed(message, result)

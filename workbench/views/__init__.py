@@ -1,6 +1,6 @@
 """Text, HTML and plotly figures of the workbench's results. Importing a module here registers its handlers."""
 
-from . import _assembly, _assembly_diff, _audits, _figures, _graph_figures, _graph_generations, _graphs
+from . import _assembly, _assembly_diff, _audits, _figures, _graph_figures, _graphs
 from ._checks import check_page
 from ._live_map import draw_map, empty_map, map_caption, rejections
 from ._page import Page, microseconds, split_parameters

@@ -1,4 +1,4 @@
-"""Pictures of the elements that a program has loaded, stored or masked off."""
+"""Maps of the tensor elements that a program has loaded, stored or masked off."""
 
 from html import escape
 
@@ -9,15 +9,15 @@ from serving_kernels.tooling import cdiv, span
 from ..stepping import Access, Layout, Trace
 from ._strips import MUTED, strip
 
-_MOST_ROWS, _MOST_COLUMNS, _PIXELS = 16, 128, 640
-# Where a cell stands for several elements or accesses, the later of these wins.
+_MAX_ROWS, _MAX_COLUMNS, _PIXELS = 16, 128, 640
+# If a cell covers several elements or accesses, it takes the colour that comes latest here.
 _COLOURS = {"untouched": "#8882", "masked off": "#eb0", "loaded": "#38d", "stored": "#2a6", "updated": "#a6d"}
 _STATES = {"load": 2, "store": 3, "update": 4}
-_STOPPED = "#e33"
+_FAULT_COLOUR = "#e33"
 
 
 def locate(layout: Layout, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Row and column in the tensor seen as a matrix, and whether an offset is an element at all."""
+    """Return each offset's row and column in the tensor viewed as a matrix, and whether it is an element at all."""
     shape, rest = layout.shape or (1,), offsets.ravel()
     strides, index = layout.strides or (1,), [np.zeros_like(rest)] * len(shape)
     for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):
@@ -30,28 +30,27 @@ def locate(layout: Layout, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray,
     return rows, index[-1], (rest == 0) & (0 not in shape)
 
 
-def stopped_access(trace: Trace) -> Access | None:
+def faulting_access(trace: Trace) -> Access | None:
     return trace.steps[-1].accesses[-1] if (trace.fault or "").startswith("out of bounds") else None
 
 
 def summary(access: Access, layout: Layout | None) -> str:
     active = access.offsets[access.mask]
+    text = f"{access.kind}s {active.size} of {access.tensor}"
     if layout is None:
-        return f"{access.kind}s {active.size} of {access.tensor}"
+        return text
     outside = int(((active < 0) | (active >= span(layout.shape, layout.strides))).sum())
     between = int((~locate(layout, active)[2]).sum()) - outside
     counts = {"masked off": int((~access.mask).sum()), "between its rows": between, "outside it": outside}
-    return ", ".join(
-        [f"{access.kind}s {active.size} of {access.tensor}", *(f"{n} {k}" for k, n in counts.items() if n)]
-    )
+    return ", ".join([text, *(f"{n} {place}" for place, n in counts.items() if n)])
 
 
-class Picture:
-    """Of one tensor. It shows the same rows and columns at every step: those that the program touches."""
+class AccessMap:
+    """The map of one tensor. At every step it shows the same rows and columns: those that the program touches."""
 
     def __init__(self, trace: Trace, name: str) -> None:
         self._name, self._layout = name, trace.tensors[name]
-        self._stopped = stopped_access(trace)
+        self._faulting = faulting_access(trace)
         self._accesses = [
             (position, access, *locate(self._layout, access.offsets))
             for position, step in enumerate(trace.steps)
@@ -60,31 +59,29 @@ class Picture:
         ]
         shape = self._layout.shape or (1,)
         height, width = int(np.prod(shape[:-1])), shape[-1]
-        parts = [
-            (rows, columns, is_element, access.mask.ravel()) for _, access, rows, columns, is_element in self._accesses
-        ]
+        parts = [(*location, access.mask.ravel()) for _, access, *location in self._accesses]
         rows, columns, is_element, mask = map(np.concatenate, zip(*parts, strict=True))
         rows, columns, live = rows[is_element], columns[is_element], rows[is_element & mask]
-        wanted = np.arange(height) if height <= _MOST_ROWS else np.unique(rows)
-        wanted = np.unique(live) if len(wanted) > _MOST_ROWS and live.size else wanted
-        self._rows, self._rows_left_out = wanted[:_MOST_ROWS], max(0, len(wanted) - _MOST_ROWS)
+        wanted = np.arange(height) if height <= _MAX_ROWS else np.unique(rows)
+        wanted = np.unique(live) if len(wanted) > _MAX_ROWS and live.size else wanted
+        self._rows, self._rows_left_out = wanted[:_MAX_ROWS], max(0, len(wanted) - _MAX_ROWS)
         self._start, self._end = 0, width
-        if columns.size and width > _MOST_COLUMNS and 4 * (np.ptp(columns) + 1) < width:
+        if columns.size and width > _MAX_COLUMNS and 4 * (np.ptp(columns) + 1) < width:
             self._start, self._end = int(columns.min()), int(columns.max()) + 1
-        self._bin = max(1, cdiv(self._end - self._start, _MOST_COLUMNS))
+        self._bin = max(1, cdiv(self._end - self._start, _MAX_COLUMNS))
 
     def html(self, position: int, everything: bool) -> str:
-        """This step's accesses are strong and earlier ones faint, unless `everything` is to be strong."""
+        """Draw this step's accesses in strong colours and earlier ones in faint, or with `everything` all in strong."""
         cells = np.zeros((2, len(self._rows), cdiv(self._end - self._start, self._bin)), int)
-        strayed = False
+        has_stray_address = False
         for at, access, rows, columns, is_element in self._accesses:
             if at <= position:
                 mask, shown = access.mask.ravel(), is_element & np.isin(rows, self._rows)
                 places = np.searchsorted(self._rows, rows[shown]), (columns[shown] - self._start) // self._bin
-                state = len(_COLOURS) if access is self._stopped else _STATES[access.kind]
+                state = len(_COLOURS) if access is self._faulting else _STATES[access.kind]
                 np.maximum.at(cells[int(everything or at == position)], places, np.where(mask, state, 1)[shown])
-                strayed |= bool((mask & ~is_element).any())
-        strong = np.array([*_COLOURS.values(), _STOPPED])
+                has_stray_address |= bool((mask & ~is_element).any())
+        strong = np.array([*_COLOURS.values(), _FAULT_COLOUR])
         faint = np.array([strong[0], *(f"{colour}5" for colour in strong[1:])])
         colours = np.where(cells[1] > 0, strong[cells[1]], faint[cells[0]])
         pixels = min(16, _PIXELS // max(1, cells.shape[2]))
@@ -94,7 +91,8 @@ class Picture:
             for row, own in zip(self._rows, colours, strict=True)
         ]
         title = f"<b>{escape(self._name)}</b> <span {MUTED}>{self._caption()}</span>"
-        title += f' <span style="color:{_STOPPED}">and addresses that are none of its elements</span>' * strayed
+        if has_stray_address:
+            title += f' <span style="color:{_FAULT_COLOUR}">and addresses that are none of its elements</span>'
         return f'<div style="margin:6px 20px 0 0">{title}{"".join(lines)}</div>'
 
     def _label(self, row: int) -> str:

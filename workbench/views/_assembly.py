@@ -1,4 +1,4 @@
-"""An assembly: the figures of its kernels, then their source."""
+"""The page of an assembly: the totals of its kernels, then their source."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ class _AssemblyPage(Page):
 
 @handles("page", Assembly)
 def page(assembly: Assembly) -> Page:
-    rows = [{"kernel": kernel.name} | figures(kernel) for kernel in _distinct(assembly)]
+    rows = [{"kernel": kernel.name} | totals(kernel) for kernel in _distinct(assembly)]
     if len(rows) < len(assembly.kernels):
         for row, kernel in zip(rows, _distinct(assembly), strict=True):
             row["launches"] = str(assembly.kernels.count(kernel))
@@ -35,7 +35,7 @@ def page(assembly: Assembly) -> Page:
     return _AssemblyPage(f"Assembly of {assembly.name}", [setting, rows, *spills], assembly=assembly)
 
 
-def figures(kernel: Kernel) -> dict[str, str]:
+def totals(kernel: Kernel) -> dict[str, str]:
     return {
         "registers": str(kernel.registers),
         "spill bytes": f"{kernel.spill_bytes:,}",

@@ -1,4 +1,4 @@
-"""Two assemblies side by side."""
+"""The page that compares two assemblies."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from ..common import handles
 from ..declaring import label
 from ..disassembly import Assembly, AssemblyDiff, Change, KernelDiff
-from ._assembly import figures
+from ._assembly import totals
 from ._assembly_source import NO_LINE
 from ._page import Page, Table
 
-_MOST_CHANGES = 40
-_MOST_OPCODES = 6
+_MAX_CHANGES = 40
+_MAX_OPCODES = 6
 
 
 @handles("page", AssemblyDiff)
@@ -23,7 +23,7 @@ def page(diff: AssemblyDiff) -> Page:
         own = label({name: value for name, value in setting.items() if name not in shared})
         blocks.append(f"{side}: {assembly.name}{', ' if own else ''}{own}")
     for kernel in diff.kernels:
-        blocks += [_figures(kernel), *_changes(kernel)]
+        blocks += [_totals(kernel), *_changes(kernel)]
     names = " and ".join(dict.fromkeys([diff.before.name, diff.after.name]))
     return Page(f"Assembly diff of {names}", blocks)
 
@@ -32,8 +32,8 @@ def _setting(assembly: Assembly) -> dict[str, Any]:
     return {"arch": assembly.arch} | assembly.case | assembly.config
 
 
-def _figures(diff: KernelDiff) -> Table:
-    before, after = (figures(kernel) if kernel else {} for kernel in (diff.before, diff.after))
+def _totals(diff: KernelDiff) -> Table:
+    before, after = (totals(kernel) if kernel else {} for kernel in (diff.before, diff.after))
     title = " / ".join(dict.fromkeys(kernel.name for kernel in (diff.before, diff.after) if kernel))
     return [
         {f"kernel {title}": name, "before": before.get(name, "-"), "after": after.get(name, "-")}
@@ -46,14 +46,14 @@ def _changes(diff: KernelDiff) -> list[str | Table]:
         return [f"It is launched only {'after' if diff.after else 'before'}."]
     if not diff.changes:
         return ["Every source line has the same opcodes."]
-    largest = sorted(diff.changes, key=lambda change: -sum(map(abs, _moves(change).values())))[:_MOST_CHANGES]
+    largest = sorted(diff.changes, key=lambda change: -sum(map(abs, _count_changes(change).values())))[:_MAX_CHANGES]
     rows = [
         {
             "line": f"{change.file}:{change.number}" if change.file else "",
             "source": change.text.strip() if change.file else NO_LINE,
             "before": str(sum(change.before.values())),
             "after": str(sum(change.after.values())),
-            "opcodes": _listed(_moves(change)),
+            "opcodes": _listed(_count_changes(change)),
         }
         for change in diff.changes
         if change in largest
@@ -62,13 +62,13 @@ def _changes(diff: KernelDiff) -> list[str | Table]:
     return [rows, f"{left_out} smaller changes are left out; .changes has all." if left_out else ""]
 
 
-def _moves(change: Change) -> dict[str, int]:
-    moves = {name: change.after.get(name, 0) - change.before.get(name, 0) for name in change.before | change.after}
-    return {name: move for name, move in moves.items() if move}
+def _count_changes(change: Change) -> dict[str, int]:
+    deltas = {name: change.after.get(name, 0) - change.before.get(name, 0) for name in change.before | change.after}
+    return {name: delta for name, delta in deltas.items() if delta}
 
 
-def _listed(moves: Mapping[str, int]) -> str:
-    """Loads and stores first, since they are what a config is usually changed for."""
-    names = sorted(moves, key=lambda name: (not name.startswith(("LDG", "STG", "LDL", "STL")), -abs(moves[name])))
-    rest = [f"and {len(names) - _MOST_OPCODES} more"] if len(names) > _MOST_OPCODES else []
-    return ", ".join([*(f"{moves[name]:+} {name}" for name in names[:_MOST_OPCODES]), *rest])
+def _listed(deltas: Mapping[str, int]) -> str:
+    """List loads and stores first, since they are usually the reason for changing a config."""
+    names = sorted(deltas, key=lambda name: (not name.startswith(("LDG", "STG", "LDL", "STL")), -abs(deltas[name])))
+    rest = [f"and {len(names) - _MAX_OPCODES} more"] if len(names) > _MAX_OPCODES else []
+    return ", ".join([*(f"{deltas[name]:+} {name}" for name in names[:_MAX_OPCODES]), *rest])

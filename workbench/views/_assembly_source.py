@@ -1,4 +1,4 @@
-"""Source lines with their instruction counts, each opening onto its IR, PTX and SASS."""
+"""Source lines with their instruction counts. Each line expands to show its IR, PTX and SASS."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ NO_LINE = "(no source line)"
 
 _CODE = "font-family:monospace;font-size:12px;line-height:1.5;white-space:pre;overflow-x:auto"
 _COLUMN = "width:100%;max-height:27em;overflow:auto;margin:4px 8px"
-_BUDGET = 36_000  # characters of HTML, which a saved notebook carries
-_CUTS = (None, 128, 64, 32, 16, 8, 4)
-_MOST_ROWS = 400
-_GAP = 4  # up to so many lines that gave no code are shown between two that did
+_MAX_HTML_LENGTH = 36_000  # a saved notebook has to store it
+_INSTRUCTION_LIMITS = (None, 128, 64, 32, 16, 8, 4)
+_MAX_ROWS = 400
+_GAP = 4  # up to this many lines without code are shown between two that have code
 _TITLES = {"ir": "Triton IR", "ptx": "PTX", "sass": "SASS"}
 
 
@@ -42,23 +42,23 @@ def source_html(assembly: Assembly, kernels: list[Kernel]) -> str:
                 rows.append(('<div style="color:#888">     ...</div>', None))
             else:
                 rows.append((_margin(line) + coloured.get(line.number, "" if line.file else NO_LINE), line))
-    for most in _CUTS:
-        body = "".join(_row(assembly, html, line, most) if line else html for html, line in rows[:_MOST_ROWS])
-        if len(body) <= _BUDGET:
+    for limit in _INSTRUCTION_LIMITS:
+        body = "".join(_row(assembly, html, line, limit) if line else html for html, line in rows[:_MAX_ROWS])
+        if len(body) <= _MAX_HTML_LENGTH:
             break
     notes = [] if assembly._is_excerpt else ["Click a line for its instructions."]
     lengths = [len(getattr(line, form)) for _, line in rows if line for form in assembly._forms]
-    if most and max(lengths) > most:
-        notes.append(f"Lists are cut at {most} instructions.")
-    if len(rows) > _MOST_ROWS:
-        notes.append(f"The last {len(rows) - _MOST_ROWS} rows are left out.")
-    if most:
-        notes.append('.at("text") shows fewer lines at more length, and print() of that shows all.')
+    if limit and max(lengths) > limit:
+        notes.append(f"Lists are cut at {limit} instructions.")
+    if len(rows) > _MAX_ROWS:
+        notes.append(f"The last {len(rows) - _MAX_ROWS} rows are left out.")
+    if limit:
+        notes.append('.at("text") shows fewer lines with longer lists, and print() of that shows everything.')
     return f'<div style="{_CODE}">{body}</div><div style="color:#888;margin-top:4px">{" ".join(notes)}</div>'
 
 
 def _files(assembly: Assembly, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel, list[Line | None]]]:
-    """Each file's title and rows. None stands for lines that are skipped."""
+    """Yield each file's title, kernel and rows. A row of None stands for skipped lines."""
     for kernel in kernels:
         for file, group in itertools.groupby(kernel.lines, lambda line: line.file):
             rows: list[Line | None] = []
@@ -79,17 +79,17 @@ def _margin(line: Line) -> str:
     return f"{line.number or '':>6}{len(line.sass) or '':>6}  "
 
 
-def _row(assembly: Assembly, html: str, line: Line, most: int | None) -> str:
+def _row(assembly: Assembly, html: str, line: Line, limit: int | None) -> str:
     forms = [form for form in assembly._forms if getattr(line, form)]
     if not forms:
         return f"<div>  {html}</div>"
     columns = []
     for form in forms:
         instructions = getattr(line, form)
-        shown = escape("\n".join(instructions[:most]), quote=False)
-        rest = f"\n<i>... {len(instructions) - most} more</i>" if most and len(instructions) > most else ""
+        shown = escape("\n".join(instructions[:limit]), quote=False)
+        rest = f"\n<i>... {len(instructions) - limit} more</i>" if limit and len(instructions) > limit else ""
         columns.append(f'<div style="{_COLUMN}"><b>{_TITLES[form]}</b>\n{shown}{rest}</div>')
-    # The browser's own marker is of no fixed width, and would put these lines out of step with the others.
+    # The browser's own marker has no fixed width, and would misalign these lines with the others.
     return (
         f"<details{' open' if assembly._is_excerpt else ''}>"
         f'<summary style="display:block;cursor:pointer">▸ {html}</summary>'

@@ -6,7 +6,7 @@ from html import escape
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
 
-# Mid-tones, which read on light and dark. Lab's own variables would treble the size of a saved notebook's code.
+# Mid-tones are legible on light and dark themes. JupyterLab's CSS variables would triple the size of saved code.
 _COLOURS = (
     (Comment.Preproc, "#a6d"),
     (Comment, "#888"),
@@ -20,7 +20,7 @@ _COLOURS = (
 
 
 def highlighted(lines: list[str], language: str) -> list[str]:
-    """One escaped string for each line, with no tag left open. `language` is a name that pygments knows."""
+    """Return escaped HTML for each line, with no tag left open. `language` is a name that pygments knows."""
     # Lexed as one text, since a comment or a string may span lines.
     text = "".join(line.rstrip("\r\n").replace("\n", " ") + "\n" for line in lines)
     tokens = get_lexer_by_name(language).get_tokens_unprocessed(text)

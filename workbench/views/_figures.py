@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from ..checking import Mismatch
-from ..common import handles
+from ..common import group_by, handles
 from ..declaring import label
 from ..timing import Bench, Candidate
 from ..tuning import Sweep
@@ -18,8 +18,9 @@ from ._page import split_parameters
 from ._timings import NONE_RECORDED, provenance
 
 OWN_COLOURS = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288")
-_PEERS = ("#999999", "#555555", "#E69F00", "#8C564B", "#882255", "#999933")
-_MOST_CONFIGS_SHOWN = 40
+_PEER_COLOURS = ("#999999", "#555555", "#E69F00", "#8C564B", "#882255", "#999933")
+_FLOOR_LINE = {"color": "black", "dash": "dash", "width": 1}
+_MAX_CONFIGS_SHOWN = 40
 
 
 def styled(figure: go.Figure, title: str, subtitle: str, height: int) -> go.Figure:
@@ -31,9 +32,9 @@ def empty_figure(title: str, reason: str) -> go.Figure:
     return styled(go.Figure(), title, reason, 140).update_xaxes(visible=False).update_yaxes(visible=False)
 
 
-def _colour(entrant: Candidate) -> str:
-    palette = _PEERS if entrant.is_peer else OWN_COLOURS
-    return palette[entrant.colour % len(palette)]
+def _colour(candidate: Candidate) -> str:
+    palette = _PEER_COLOURS if candidate.is_peer else OWN_COLOURS
+    return palette[candidate.colour % len(palette)]
 
 
 def _size_parameter(cases: list[dict[str, Any]], varying: list[str]) -> str | None:
@@ -48,9 +49,7 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
     cases = [timing.case for timing in result.timings]
     varying, fixed = split_parameters(cases)
     size = _size_parameter(cases, varying)
-    panels: dict[str, list[dict[str, Any]]] = {}
-    for row in result._rows:
-        panels.setdefault(label({n: row["parameters"].get(n) for n in varying if n != size}), []).append(row)
+    panels = group_by(result._rows, lambda row: label({n: row["parameters"].get(n) for n in varying if n != size}))
     columns = min(len(panels), 2 if len(panels) in (2, 4) else 3)
     lines = math.ceil(len(panels) / columns)
     figure = make_subplots(lines, columns, subplot_titles=list(map(escape, panels)), vertical_spacing=0.3 / lines)
@@ -68,7 +67,7 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
         figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete", showgrid=True)
     if roofline:
         figure.update_xaxes(dtick=1, exponentformat="SI")
-    figure.update_yaxes(title_text="GB/s" if roofline else "microseconds a call", col=1)
+    figure.update_yaxes(title_text="GB/s" if roofline else "microseconds per call", col=1)
     title = f"{result.op}, {result.cache}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
     return styled(figure, title, provenance(result), 140 + 300 * lines)
 
@@ -83,26 +82,23 @@ def _lines(result: Bench, rows: list[dict[str, Any]], size: str | None, roofline
 
     traces = [
         go.Scatter(
-            name=escape(entrant.name), mode="lines+markers", **points(own, "us"),
-            line={"color": _colour(entrant), "dash": "dot" if entrant.is_peer else "solid"},
+            name=escape(candidate.name), mode="lines+markers", **points(own, "us"),
+            line={"color": _colour(candidate), "dash": "dot" if candidate.is_peer else "solid"},
         )
-        for entrant in result.entrants
-        if (own := [row for row in rows if row["impl"] == entrant.name])
+        for candidate in result.entrants
+        if (own := [row for row in rows if row["impl"] == candidate.name])
     ]  # fmt: skip
     floor = points(list({row["case"]: row for row in rows}.values()), "floor_us")
-    style = {"color": "black", "dash": "dash", "width": 1}
-    return [*traces, go.Scatter(name="roof" if roofline else "floor", mode="lines", line=style, **floor)]
+    return [*traces, go.Scatter(name="roof" if roofline else "floor", mode="lines", line=_FLOOR_LINE, **floor)]
 
 
 def _bars(result: Bench, rows: list[dict[str, Any]]) -> list[Any]:
-    colours = {entrant.name: _colour(entrant) for entrant in result.entrants}
-    names = [escape(row["impl"]) for row in rows]
-    bars = [
-        go.Bar(name=n, x=[n], y=[row["us"]], marker_color=colours[row["impl"]])
-        for n, row in zip(names, rows, strict=True)
-    ]
-    style = {"color": "black", "dash": "dash", "width": 1}
-    return [*bars, go.Scatter(name="floor", x=names, y=[row["floor_us"] for row in rows], mode="lines", line=style)]
+    colours = {candidate.name: _colour(candidate) for candidate in result.entrants}
+    names, bars = [escape(row["impl"]) for row in rows], []
+    for name, row in zip(names, rows, strict=True):
+        bars.append(go.Bar(name=name, x=[name], y=[row["us"]], marker_color=colours[row["impl"]]))
+    floor = go.Scatter(name="floor", x=names, y=[row["floor_us"] for row in rows], mode="lines", line=_FLOOR_LINE)
+    return [*bars, floor]
 
 
 @handles("plot", Sweep)
@@ -117,7 +113,7 @@ def sweep(result: Sweep) -> go.Figure:
         if trial.us and label(trial.case) in fastest:
             name = (f"{trial.impl}: " if len(shown.sources) > 1 else "") + label(trial.config)
             slowdowns.setdefault(name, {})[label(trial.case)] = round(trial.us / fastest[label(trial.case)], 2)
-    names = sorted(slowdowns, key=lambda name: max(slowdowns[name].values()))[:_MOST_CONFIGS_SHOWN]
+    names = sorted(slowdowns, key=lambda name: max(slowdowns[name].values()))[:_MAX_CONFIGS_SHOWN]
     heat = go.Heatmap(
         x=[escape(label({name: best.case[name] for name in varying}) or "all") for best in shown.best],
         y=list(map(escape, names)),
@@ -139,7 +135,7 @@ def error_map(mismatch: Mismatch) -> go.Figure:
     high, wide = rows / len(patches), columns / len(patches[0])
     heat = go.Heatmap(
         z=patches, x0=wide / 2 - 0.5, dx=wide, y0=high / 2 - 0.5, dy=high, zmin=0, zmax=1, xgap=1, ygap=1,
-        colorscale=[[0, "#E8EEF2"], [1e-9, "#F6C6A8"], [1, "#D55E00"]], colorbar_title="share wrong",
+        colorscale=[[0, "#E8EEF2"], [1e-9, "#F6C6A8"], [1, "#D55E00"]], colorbar_title="fraction wrong",
     )  # fmt: skip
     figure = go.Figure(heat).update_xaxes(title_text="column").update_yaxes(title_text="row", autorange="reversed")
     return styled(figure, f"Errors in {mismatch.output}", mismatch.pattern or "", 320)

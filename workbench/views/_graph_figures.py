@@ -10,7 +10,7 @@ from plotly.subplots import make_subplots
 from ..common import handles
 from ..graph_bench import GenerationComparison, GraphComparison
 from ._figures import OWN_COLOURS, empty_figure, styled
-from ._graph_generations import METRICS
+from ._graphs import METRICS
 from ._timings import NONE_RECORDED, provenance
 
 
@@ -30,7 +30,7 @@ def steps(result: GraphComparison) -> go.Figure:
             )  # fmt: skip
             figure.add_trace(line, row=1, col=column)
         figure.update_xaxes(type="log", title_text="tokens", tickvals=tokens, tickformat="d", col=column)
-    figure.update_yaxes(rangemode="tozero", showgrid=True).update_yaxes(title_text="microseconds a step", col=1)
+    figure.update_yaxes(rangemode="tozero", showgrid=True).update_yaxes(title_text="microseconds per step", col=1)
     return styled(figure, result.name, provenance(result), 420)
 
 

@@ -14,7 +14,7 @@ _CELL = "padding:2px 8px;white-space:pre-wrap;text-align:"
 
 @dataclass
 class Page:
-    """nbval compares only the headline, so it holds a verdict and never a time."""
+    """A headline and blocks of text or tables. nbval compares the headline, so it holds a verdict and never a time."""
 
     headline: str
     blocks: list[str | Table] = field(default_factory=list)
@@ -28,7 +28,7 @@ class Page:
 
 
 def _html_text(text: str) -> str:
-    # Text of several lines quotes source or maps errors, and its columns must line up.
+    # Multi-line text is source code or an error map, whose columns must line up.
     font = ";font-family:monospace" if "\n" in text else ""
     return f'<div style="white-space:pre-wrap{font}">{escape(text)}</div>'
 

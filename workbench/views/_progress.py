@@ -21,7 +21,7 @@ class _Bar(Progress):
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
-    # tqdm's text bar: a widget would be saved in the notebook as an output that cannot be shown again.
+    # Use tqdm's text bar, because a widget would be saved in the notebook as an output that cannot be shown again.
     from tqdm import tqdm
 
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules

@@ -10,7 +10,7 @@ from ..declaring import Impl
 
 
 def show_source(kernel: Any) -> Any:
-    """A Triton kernel, a `CudaKernel`, a function, an implementation or a `Path`, highlighted in a notebook."""
+    """Show the highlighted source of a Triton kernel, a `CudaKernel`, a function, an implementation or a `Path`."""
     from IPython.display import Markdown
 
     if isinstance(kernel, CudaKernel):

@@ -1,4 +1,4 @@
-"""A row of coloured cells, in HTML that JupyterLab leaves alone in a saved notebook."""
+"""A row of coloured cells, in HTML that JupyterLab does not sanitise away in a saved notebook."""
 
 import itertools
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ MUTED = 'style="color:#888"'
 
 
 def strip(colours: Iterable[str], pixels: int) -> str:
-    """Neighbours of one colour are one element, which keeps a notebook small."""
+    """Adjacent cells of the same colour become one HTML element, which keeps a notebook small."""
     runs = [(colour, len(list(run))) for colour, run in itertools.groupby(colours)]
     cells = "".join(f'<div style="width:{n * pixels}px;background:{colour}"></div>' for colour, n in runs)
     gaps = f";mask:repeating-linear-gradient(90deg,red 0 {pixels - 1}px,#0000 0 {pixels}px)"

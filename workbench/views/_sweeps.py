@@ -1,8 +1,8 @@
-"""A sweep as tables of winners and of rejections."""
+"""The page of a sweep: its winners and its rejections."""
 
 import collections
 
-from ..common import handles
+from ..common import group_by, handles
 from ..declaring import label
 from ..tuning import Sweep, Trial
 from ._page import Page, Table, count, microseconds, split_parameters
@@ -17,8 +17,9 @@ def _name(trial: Trial) -> str:
 def page(sweep: Sweep) -> Page:
     configs = {_name(trial) for trial in sweep.trials}
     rejected = {_name(trial) for trial in sweep.rejected}
-    tally = ", ".join(f"{n} {status}" for status, n in collections.Counter(t.status for t in sweep.trials).items())
-    blocks: list[str | Table] = [f"Trials: {tally}. {sweep.reused} came from the store; it took {sweep.seconds:.1f} s."]
+    counts = ", ".join(f"{n} {status}" for status, n in collections.Counter(t.status for t in sweep.trials).items())
+    summary = f"Trials: {counts}. {sweep.reused} came from the store; it took {sweep.seconds:.1f} s."
+    blocks: list[str | Table] = [summary]
     if sweep.best:
         blocks += winners(sweep, "Measured")
     else:
@@ -31,28 +32,22 @@ def page(sweep: Sweep) -> Page:
 
 
 def rejected_by_cause(trials: list[Trial]) -> dict[str, list[Trial]]:
-    """Each config once, by its first rejection."""
-    by_cause: dict[str, list[Trial]] = {}
-    for trial in reversed({_name(trial): trial for trial in reversed(trials) if trial.status == "rejected"}.values()):
-        by_cause.setdefault(trial.cause, []).append(trial)
-    return dict(sorted(by_cause.items()))
+    """Group the rejected configs by cause. Each config appears once, with its first rejection."""
+    first = {_name(trial): trial for trial in reversed(trials) if trial.status == "rejected"}
+    return dict(sorted(group_by(reversed(first.values()), lambda trial: trial.cause).items()))
 
 
-def winners(sweep: Sweep, verb: str) -> list[str | Table]:
+def winners(sweep: Sweep, origin: str) -> list[str | Table]:
     varying, fixed = split_parameters(trial.case for trial in sweep.trials)
     table = []
     for best in sweep.best:
         incumbent = next(t for t in sweep.trials if t.is_incumbent and (t.impl, t.case) == (best.impl, best.case))
         assert best.us is not None
-        table.append(
-            {name: str(best.case.get(name, "")) for name in varying}
-            | {
-                "best": _name(best),
-                "us": microseconds(best.us),
-                "incumbent us": microseconds(incumbent.us) if incumbent.us else "rejected",
-                "gain": "kept" if best.is_incumbent else f"{incumbent.us / best.us:.2f}x" if incumbent.us else "",
-            }
-        )
+        row = {name: str(best.case.get(name, "")) for name in varying}
+        row |= {"best": _name(best), "us": microseconds(best.us)}
+        row["incumbent us"] = microseconds(incumbent.us) if incumbent.us else "rejected"
+        row["gain"] = "kept" if best.is_incumbent else f"{incumbent.us / best.us:.2f}x" if incumbent.us else ""
+        table.append(row)
     needed = {_name(trial) for trial in sweep.trials if trial.in_table}
-    method = f"{verb} on {sweep.machine}; timer: {sweep.timer}, {sweep.cache}."
+    method = f"{origin} on {sweep.machine}; timer: {sweep.timer}, {sweep.cache}."
     return [method, fixed, table, f"The table needs {count(len(needed), 'config')} to stay within 2% of the best."]

@@ -1,8 +1,8 @@
-"""A benchmark as a table."""
+"""The page of a benchmark."""
 
 from typing import Any
 
-from ..common import handles
+from ..common import group_by, handles
 from ..graph_bench import GenerationComparison, GraphComparison
 from ..timing import Bench
 from ._page import Page, count, microseconds, split_parameters
@@ -24,19 +24,17 @@ def bench_page(bench: Bench) -> Page:
     headline = f"Timings of {bench.op}"
     if not bench.timings or bench.floors is None:
         return Page(headline, [*bench.left_out] if bench.machine.card else [NONE_RECORDED])
-    rows, floors = bench._rows, bench.floors
+    rows, floors, cache = bench._rows, bench.floors, bench.cache
     varying, fixed = split_parameters(timing.case for timing in bench.timings)
-    table = [
-        _line(row, varying, bench.cache, is_first=i == 0 or rows[i - 1]["case"] != row["case"])
-        for i, row in enumerate(rows)
-    ]
-    versions = ", ".join(f"{e.name} {e.source}" for e in bench.entrants if e.is_peer and e.source)
-    baseline = "the fastest peer" if any(entrant.is_peer for entrant in bench.entrants) else bench.entrants[0].name
+    by_case = group_by(rows, lambda row: row["case"]).values()
+    table = [_table_row(row, varying, is_first=row is group[0]) for group in by_case for row in group]
+    versions = ", ".join(f"{c.name} {c.source}" for c in bench.entrants if c.is_peer and c.source)
+    baseline = "the fastest peer" if any(candidate.is_peer for candidate in bench.entrants) else bench.entrants[0].name
     return Page(
         headline,
         [
             f"{provenance(bench)}." + (f" Peers: {versions}." if versions else ""),
-            f"Microseconds a call in a CUDA graph. GB/s, floor and ratio are {bench.cache}; ratios are to {baseline}.",
+            f"Microseconds per call in a CUDA graph. GB/s, floor and ratio are {cache}; ratios are to {baseline}.",
             fixed,
             table,
             f"Floor: an empty kernel takes {floors.launch_us:.2f} us; memory reads {floors.read_gbps:,.0f} GB/s and "
@@ -48,7 +46,7 @@ def bench_page(bench: Bench) -> Page:
     )
 
 
-def _line(row: dict[str, Any], varying: list[str], cache: str, is_first: bool) -> dict[str, str]:
+def _table_row(row: dict[str, Any], varying: list[str], is_first: bool) -> dict[str, str]:
     return {name: str(row["parameters"].get(name, "")) if is_first else "" for name in varying} | {
         "implementation": row["impl"],
         "cold us": microseconds(row["cold_us"]),

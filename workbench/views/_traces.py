@@ -1,5 +1,6 @@
-"""A trace as a list of steps, and one step as source, values and memory."""
+"""The page of a trace, which lists its steps, and the view of one step with its source, values and memory."""
 
+import re
 from dataclasses import dataclass
 from html import escape
 
@@ -7,11 +8,11 @@ from ..common import handles
 from ..stepping import Step, Trace
 from . import _accesses, _values
 from ._code import highlighted
-from ._page import Page, count
+from ._page import Page, Table, count
 from ._strips import MUTED
 
-_MOST_STEPS_LISTED = 40
-_MOST_BLOCKS_DRAWN = 4
+_MAX_STEPS_LISTED = 40
+_MAX_BLOCKS_DRAWN = 4
 _CODE = "font-family:monospace;font-size:12px;line-height:17px"
 
 
@@ -21,21 +22,20 @@ def trace_heading(trace: Trace) -> Page:
     facts = f"{count(len(trace.steps), 'step')}, in a grid of {list(trace.grid[:axes])}."
     before = f"It follows {', '.join(trace.launches[:-1])}." if len(trace.launches) > 1 else ""
     about = " ".join(filter(None, [facts, before, *(note.rstrip(".") + "." for note in trace.notes)]))
-    return Page(
-        f"Trace of {trace.kernel}, program {list(trace.program[:axes])}: {ending}",
-        [about, trace.fault or "", f"The trace is cut: {trace.cut}." if trace.cut else ""],
-    )
+    blocks: list[str | Table] = [about, trace.fault or "", f"The trace is cut: {trace.cut}." if trace.cut else ""]
+    return Page(f"Trace of {trace.kernel}, program {list(trace.program[:axes])}: {ending}", blocks)
 
 
 def _effects(trace: Trace, step: Step) -> list[str]:
     accesses = [
-        "stopped before it " * (access is _accesses.stopped_access(trace))
+        "stopped before it " * (access is _accesses.faulting_access(trace))
         + _accesses.summary(access, trace.tensors.get(access.tensor))
         for access in step.accesses
     ]
     return accesses + ([f"enters {step.calls}"] if step.calls else [])
 
 
+@handles("page", Trace)
 @dataclass
 class _TracePage:
     trace: Trace
@@ -43,11 +43,10 @@ class _TracePage:
     def text(self) -> str:
         trace = self.trace
         end = len(trace.steps) if trace.position is None else trace.position + 1
-        start = max(0, end - _MOST_STEPS_LISTED)
-        lines = [
-            trace_heading(trace).text(),
-            *([f"Steps 0 to {start - 1} are in .steps, or see .at(step)."] if start else []),
-        ]
+        start = max(0, end - _MAX_STEPS_LISTED)
+        lines = [trace_heading(trace).text()]
+        if start:
+            lines.append(f"Steps 0 to {start - 1} are in .steps, or see .at(step).")
         for position, step in enumerate(trace.steps[start:end], start):
             indent = "    " * len(step.callers)
             lines.append(f"{position:4}  line {step.line:<4}{indent}{' '.join(step.source.split())}")
@@ -62,23 +61,20 @@ class _TracePage:
         return trace_heading(trace).html() + StepView(trace).html(position, is_overview)
 
 
-handles("page", Trace)(_TracePage)
-
-
 class StepView:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._code = {name: highlighted(list(source.lines), "python") for name, source in trace.sources.items()}
         touched = {access.tensor for step in trace.steps for access in step.accesses}
-        self._pictures = [_accesses.Picture(trace, name) for name in trace.tensors if name in touched]
+        self._access_maps = [_accesses.AccessMap(trace, name) for name in trace.tensors if name in touched]
 
     def html(self, position: int, is_overview: bool = False) -> str:
-        """An overview draws all the accesses so far alike."""
+        """Draw one step. An overview draws all the accesses so far in the same strong colours."""
         trace, step = self._trace, self._trace.steps[position]
         place = " &rsaquo; ".join(map(escape, [*step.callers, step.function]))
         effects = escape("; ".join(_effects(trace, step)))
         title = f"<b>Step {position}</b>: {place}, line {step.line}" + (f": {effects}" if effects else "")
-        memory = "".join(picture.html(position, is_overview) for picture in self._pictures)
+        memory = "".join(picture.html(position, is_overview) for picture in self._access_maps)
         return (
             f'<div style="{_CODE}"><div style="margin:4px 0">{title}</div><div style="display:flex;flex-wrap:wrap">'
             f'<div style="flex:3 1 480px;overflow-x:auto;margin:0 16px 6px 0">{self._source(position)}</div>'
@@ -98,10 +94,10 @@ class StepView:
 
     @staticmethod
     def _variables(step: Step) -> str:
-        """What the step set comes first, then what its statement names, then the rest."""
-        words = set("".join(c if c.isalnum() or c == "_" else " " for c in step.source).split())
+        """Show the variables that the step set, then those that its statement mentions, then the rest."""
+        words = set(re.findall(r"\w+", step.source))
         ranked = sorted(step.values, key=lambda name: (name not in step.changed, name not in words))
-        blocks = [name for name in ranked if _values.is_block(step.values[name])][:_MOST_BLOCKS_DRAWN]
+        blocks = [name for name in ranked if _values.is_block(step.values[name])][:_MAX_BLOCKS_DRAWN]
         drawn = [_values.block_html(name, step.values[name], step.dtypes.get(name)) for name in blocks]
         listed = []
         for name in ranked:

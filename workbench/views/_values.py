@@ -1,4 +1,4 @@
-"""A kernel's variables: in a line of text, as a small table, or as a heat map."""
+"""Show a kernel's variable as a line of text, a small table or a heat map."""
 
 from html import escape
 from typing import Any
@@ -10,8 +10,8 @@ from serving_kernels.tooling import cdiv
 from ..stepping import Pointers
 from ._strips import MUTED, strip
 
-_MOST_IN_TABLE = 8, 16
-_MOST_IN_MAP = 16, 64
+_MAX_IN_TABLE = 8, 16
+_MAX_IN_MAP = 16, 64
 _MIXED = "#eb0"  # a patch of a mask that is partly true
 
 
@@ -23,17 +23,16 @@ def _number(value: Any) -> str:
     return str(value)
 
 
-def brief(value: Any, most: int = 6) -> str:
+def brief(value: Any, limit: int = 6) -> str:
     if isinstance(value, Pointers):
-        return value.tensor + (
-            "" if not value.offsets.ndim and not value.offsets else f" + {brief(value.offsets, most)}"
-        )
+        is_start = not value.offsets.ndim and not value.offsets
+        return value.tensor if is_start else f"{value.tensor} + {brief(value.offsets, limit)}"
     if not isinstance(value, np.ndarray):
         return repr(value)
     if not value.ndim:
         return str(value[()]) if value.dtype == bool else _number(value[()])
     flat = value.ravel()
-    shown = [*map(_number, flat)] if flat.size <= most else [*map(_number, flat[: most - 2]), "…", _number(flat[-1])]
+    shown = [*map(_number, flat)] if flat.size <= limit else [*map(_number, flat[: limit - 2]), "…", _number(flat[-1])]
     return f"[{', '.join(shown)}]"
 
 
@@ -46,7 +45,7 @@ def block_html(name: str, value: Any, dtype: str | None) -> str:
     kind = f"offsets into {value.tensor}" if isinstance(value, Pointers) else dtype
     matrix = array.reshape(-1, array.shape[-1])
     matrix = matrix.T if matrix.shape[1] == 1 else matrix
-    is_small = all(np.less_equal(matrix.shape, _MOST_IN_TABLE))
+    is_small = all(np.less_equal(matrix.shape, _MAX_IN_TABLE))
     facts = f"{kind} {list(array.shape)}" + ("" if is_small else f", {_summary(array)}")
     body = _table(matrix) if is_small else f"{_heat_map(matrix)}<div>{escape(brief(array, 10))}</div>"
     return f'<div style="margin-bottom:6px"><b>{escape(name)}</b> <span {MUTED}>{escape(facts)}</span>{body}</div>'
@@ -67,7 +66,7 @@ def _colours(matrix: np.ndarray) -> np.ndarray:
     values = np.where(finite, values, 0)
     low, high = values[finite].min(initial=np.inf), values[finite].max(initial=-np.inf)
     if matrix.dtype != bool and 0 < low < high:
-        values = np.where(finite, values - low, 0)  # offsets differ little, far from zero
+        values = np.where(finite, values - low, 0)  # offsets are far from zero but close to each other
     strength = np.ceil(5 * np.abs(values) / (np.abs(values).max() or 1)).astype(int)
     colours = np.char.add(np.where(values < 0, "#e71", "#38d"), np.array(list("124689"))[strength])
     return np.where(finite, colours, "#c4c9")
@@ -75,21 +74,18 @@ def _colours(matrix: np.ndarray) -> np.ndarray:
 
 def _table(matrix: np.ndarray) -> str:
     width = max(len(_number(value)) for value in matrix.flat) + 1
-    rows = [
-        "".join(
-            f'<span style="background:{c}">{_number(v):>{width}} </span>' for v, c in zip(row, colours, strict=True)
-        )
-        for row, colours in zip(matrix, _colours(matrix), strict=True)
-    ]
+    rows = []
+    for row, colours in zip(matrix, _colours(matrix), strict=True):
+        cells = zip(map(_number, row), colours, strict=True)
+        rows.append("".join(f'<span style="background:{colour}">{text:>{width}} </span>' for text, colour in cells))
     return f'<div style="white-space:pre;overflow-x:auto">{"<br>".join(rows)}</div>'
 
 
 def _heat_map(matrix: np.ndarray) -> str:
-    high, wide = (cdiv(size, most) for size, most in zip(matrix.shape, _MOST_IN_MAP, strict=True))
+    high, wide = (cdiv(size, limit) for size, limit in zip(matrix.shape, _MAX_IN_MAP, strict=True))
     padded = np.pad(matrix, [(0, -size % by) for size, by in zip(matrix.shape, (high, wide), strict=True)], "edge")
-    patches = (
-        padded.reshape(len(padded) // high, high, -1, wide).swapaxes(1, 2).reshape(len(padded) // high, -1, high * wide)
-    )
+    rows = len(padded) // high
+    patches = padded.reshape(rows, high, -1, wide).swapaxes(1, 2).reshape(rows, -1, high * wide)
     # Each patch shows its extreme, so that one NaN or one outlier among many is not averaged away.
     extreme = np.abs(patches.astype(np.float64)).argmax(2)
     colours = _colours(np.take_along_axis(patches, extreme[..., None], 2)[..., 0])

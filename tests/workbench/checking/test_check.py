@@ -45,10 +45,10 @@ def test_a_peer_is_checked_through_its_adapter():
         wb.check(op.peer(lambda x: 3 * x, name="wrong", adapter=backwards.adapter))
 
 
-def test_a_returned_buffer_is_poisoned_too():
+def test_a_returned_buffer_is_marked_too():
     op = doubling()
     op.impl(lambda x: torch.empty_like(x), name="lazy")
-    with pytest.raises(wb.Mismatch, match="hold the poison"):
+    with pytest.raises(wb.Mismatch, match="still hold the marker"):
         wb.check(op)
 
 

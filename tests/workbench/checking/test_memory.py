@@ -9,8 +9,8 @@ from workbench.checking import _comparison
 from workbench.common import is_out_of_memory
 
 
-def fill_the_card():
-    raise torch.OutOfMemoryError("the card is full")
+def fill_the_gpu():
+    raise torch.OutOfMemoryError("the GPU is full")
 
 
 def fill_the_host():
@@ -23,12 +23,12 @@ def fail_in_the_driver():
 
 SHORTAGES = pytest.mark.parametrize(
     ("exhaust", "message"),
-    [(fill_the_card, "the card is full"), (fill_the_host, "allocate"), (fail_in_the_driver, "out of memory")],
+    [(fill_the_gpu, "the GPU is full"), (fill_the_host, "allocate"), (fail_in_the_driver, "out of memory")],
 )
 
 
 @SHORTAGES
-def test_running_out_in_a_trial_is_not_a_refusal(exhaust, message):
+def test_running_out_in_another_layout_is_not_a_refusal(exhaust, message):
     @wb.op(inputs=lambda: {"x": torch.randn(3, 40)})
     def double(x):
         return x * 2
@@ -41,11 +41,11 @@ def test_running_out_in_a_trial_is_not_a_refusal(exhaust, message):
 
     with pytest.raises(RuntimeError, match=message) as caught:
         wb.check(copying, isolate=False)
-    assert "This happened in the trial with padded rows." in caught.value.__notes__
+    assert "This happened in the run with padded rows." in caught.value.__notes__
 
 
 @SHORTAGES
-def test_running_out_in_the_reference_does_not_turn_the_poison_off(exhaust, message):
+def test_running_out_in_the_reference_does_not_turn_the_markers_off(exhaust, message):
     @wb.op(inputs=lambda: {"out": torch.zeros(3, 40)}, writes=["out"])
     def clear(out):
         if out.any():
@@ -75,5 +75,5 @@ def test_comparing_in_blocks_finds_the_same_elements(monkeypatch, shape):
     got = (expected + 2e-5 * scales * torch.randn(shape)).float()
     whole = _comparison.wrong_elements(got, expected)
     assert 0 < whole.sum() < whole.numel()
-    monkeypatch.setattr(_comparison, "_MOST_ELEMENTS_AT_ONCE", 100)
+    monkeypatch.setattr(_comparison, "_MAX_ELEMENTS_AT_ONCE", 100)
     assert torch.equal(_comparison.wrong_elements(got, expected), whole)

@@ -19,10 +19,10 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The verbs measure with it, as if there were a GPU."""
+    """The commands measure with it, as if there were a GPU."""
     clock = Clock()
     monkeypatch.setattr(_compare, "_clock", lambda: clock)
-    monkeypatch.setattr(_compare, "this_machine", lambda: Machine("Card", "sm_90", {"torch": "2"}, "2030-01-01"))
+    monkeypatch.setattr(_compare, "this_machine", lambda: Machine("GPU", "sm_90", {"torch": "2"}, "2030-01-01"))
     return clock
 
 

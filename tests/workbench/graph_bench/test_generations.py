@@ -30,7 +30,7 @@ def test_the_figures_of_known_waits(clock):
     assert figures.loc["throughput", "mean"] == pytest.approx(6 / 0.019)
     assert rows.loc["new", "ratio"].tolist() == pytest.approx([0.5, 2, 2, 19 / 24.5])
     assert rows.loc["new", "verdict"].tolist() == ["slower", "faster", "faster", "slower"]
-    assert repr(result).startswith("Timings of toy\nMeasured on Card")
+    assert repr(result).startswith("Timings of toy\nMeasured on GPU")
     assert [trace.x for trace in result.plot().data][:3] == [(10, 20), (2, 1), (1.5, 0.75)]
 
 
@@ -90,7 +90,7 @@ def test_mistakes_are_named(clock):
         ({"a": generator(clock, [1])}, "at least twice"),
         ({"a": lambda: iter([None, None])}, "a yields None"),
         ({"a": generator(clock, steps=[[1], [2, 3]])}, "2 tokens at step 1"),
-        ({"a": lambda: iter(range(next(lengths)))}, "other numbers of tokens when it is repeated"),
+        ({"a": lambda: iter(range(next(lengths)))}, "different numbers of tokens when repeated"),
     ]:
         with pytest.raises((TypeError, ValueError), match=said):
             compare_generations(variants)
@@ -102,7 +102,7 @@ def test_recordings(clock, lose_the_gpu, tmp_path):
     clock.now = 0.0
     shown = compare_generations({"a": generator(clock)})
     assert (shown.timings, clock.now) == (measured.timings, 0)
-    assert "Recorded on Card" in repr(shown)
+    assert "Recorded on GPU" in repr(shown)
     other = compare_generations({"a": generator(clock, (9, 9))})
     assert ("no recorded result" in repr(other), len(other.frame), other.plot().data) == (True, 0, ())
 

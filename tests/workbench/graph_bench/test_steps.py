@@ -42,7 +42,7 @@ def test_each_phase_gets_its_own_verdict_and_pays_for_padding(clock):
     assert result.verdicts == {"prefill": "slower", "decode": "faster"}
     assert result.policy() == GraphPolicy(prefill=False, decode=True)
     lines = repr(result).splitlines()
-    assert lines[:2] == ["Graphs of step", "Measured on Card (torch 2), 2030-01-01."]
+    assert lines[:2] == ["Graphs of step", "Measured on GPU (torch 2), 2030-01-01."]
     assert lines[-2:] == [
         "prefill: 0.66x (0.66 to 0.66), graphs are slower.",
         "decode: 4.00x (4.00 to 4.00), graphs are faster.",
@@ -190,7 +190,7 @@ def test_without_a_gpu_only_the_recording_of_that_source_is_shown(clock, lose_th
     clock.now = 0.0
     shown = wb.compare_graphs(step, inputs, decode=3, name="../a step")
     assert (shown.timings, shown.policy()) == (measured.timings, GraphPolicy(decode=True))
-    assert "Recorded on Card (torch 2), 2030-01-01" in repr(shown)
+    assert "Recorded on GPU (torch 2), 2030-01-01" in repr(shown)
     for other, tokens in ((step, 4), (costing(clock, lambda rows: 9, lambda rows: 4), 3)):
         empty = wb.compare_graphs(other, inputs, decode=tokens, name="../a step")
         assert "no recorded result" in repr(empty)

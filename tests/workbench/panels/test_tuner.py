@@ -1,7 +1,6 @@
 """The panel, driven through its widgets."""
 
 import json
-import threading
 import time
 
 import pytest
@@ -12,7 +11,6 @@ import workbench as wb
 from serving_kernels.runtime import tuned_choice
 from tests.support import ROW_SUM, run_cell, wait_until
 from tests.workbench.tuning.fakes import doubling, looked_up
-from workbench.isolation import _turns
 
 
 @pytest.fixture
@@ -30,12 +28,12 @@ def tuner(tmp_path):
 
 
 def cells(panel):
-    heat = panel._sweeping.figure.data[0]
+    heat = panel._sweep_panel.figure.data[0]
     return {(x, y): text for y, row in zip(heat.y, heat.text, strict=True) for x, text in zip(heat.x, row, strict=True)}
 
 
 def click(panel, column, row):
-    panel._sweeping.figure.data[0]._dispatch_on_click(Points(xs=[column], ys=[row]), None)
+    panel._sweep_panel.figure.data[0]._dispatch_on_click(Points(xs=[column], ys=[row]), None)
 
 
 def swept(panel):
@@ -65,22 +63,22 @@ def test_a_sweep_fills_the_map_groups_rejections_and_exports_its_winner(tuner, t
     shown = cells(swept(panel))
     assert [shown[f"n={size}", "mode=quick"] for size in "12"] == ["<b>5.00 ★</b>", "20.00"]
     assert shown["n=2", "mode=raises"] == "rejected"
-    assert all(said in panel._sweeping.outcome.value for said in ("wrong: 2 configs", "error: 1 config", "no luck"))
+    assert all(said in panel._sweep_panel.outcome.value for said in ("wrong: 2 configs", "error: 1 config", "no luck"))
 
     panel.buttons["export"].click()
     assert tuned_choice("double", panel.sweep.machine.arch, {"n": 1, "dtype": "float32"}).config == {"mode": "quick"}
     (taken := tables / "notes.json").write_text("mine")
-    panel._sweeping.path.value = str(taken)
+    panel._sweep_panel.path.value = str(taken)
     panel.buttons["export"].click()
-    assert "Nothing was written" in panel._sweeping.exported.value
+    assert "Nothing was written" in panel._sweep_panel.exported.value
     assert taken.read_text() == "mine"
 
 
 def test_stop_ends_even_a_hung_config_and_resume_keeps_what_was_done(tuner, tmp_path):
-    gate = tmp_path / "gate"
+    go_file = tmp_path / "go_file"
 
     def timer(run, config):
-        while config["mode"] == "second" and not gate.exists():
+        while config["mode"] == "second" and not go_file.exists():
             time.sleep(0.02)
         return 3.0
 
@@ -92,7 +90,7 @@ def test_stop_ends_even_a_hung_config_and_resume_keeps_what_was_done(tuner, tmp_
     assert (panel.buttons["start"].description, panel.sweep) == ("Resume sweep", None)
     assert cells(panel) == {("n=1", "mode=first"): "3.00", ("n=1", "mode=second"): ""}
 
-    gate.touch()
+    go_file.touch()
     assert (swept(panel).sweep.reused, panel.sweep.rejected) == (1, [])
 
 
@@ -107,7 +105,7 @@ def test_a_click_chooses_the_cell_and_opens_its_assembly(tuner):
     assert set(cells(panel).values()) == {"right"} or torch.cuda.is_available()
     click(panel, "tokens=3", "BLOCK=32")
     assembly = panel.wait(120).reading.assembly
-    assert (assembly.case["tokens"], assembly.config, panel._drawer.selected_index) == (3, {"BLOCK": 32}, 0)
+    assert (assembly.case["tokens"], assembly.config, panel._accordion.selected_index) == (3, {"BLOCK": 32}, 0)
     assert "LDG" in panel._assembly.value
 
 
@@ -140,7 +138,7 @@ def test_without_a_gpu_only_a_recording_of_this_source_is_shown(tuner, tmp_path,
 
     panel = tuner(moody).wait(120)
     assert "In a sweep recorded on Some GPU" in repr(panel)
-    assert "microseconds recorded on Some GPU" in panel._sweeping.status.value
+    assert "Microseconds recorded on Some GPU" in panel._sweep_panel.status.value
     assert cells(swept(panel))["n=1", "mode=usual"] == "10.00, right"
 
     edited = tuner(doubling(["another", "quick"])).wait(120)
@@ -155,23 +153,6 @@ def test_the_background_leaves_the_notebooks_random_numbers_alone(tuner):
         assert torch.rand(1) == torch.rand(1, generator=generator)
         time.sleep(0.002)
     assert panel.sweep.trials
-
-
-def test_turns_are_taken_in_order_and_never_together():
-    order = []
-
-    def background():
-        with _turns.gpu_turn():
-            order.append("background")
-
-    with _turns.gpu_turn(), _turns.gpu_turn():
-        (thread := threading.Thread(target=background)).start()
-        wait_until(lambda: len(_turns._waiting) == 2)
-        order.append("before")
-        _turns.give_way()
-        order.append("after")
-    thread.join()
-    assert order == ["before", "background", "after"]
 
 
 @pytest.mark.gpu
@@ -191,7 +172,7 @@ def test_live_timing_beside_the_incumbent_the_peers_and_the_floor(tuner, tables)
     panel.buttons["stop"].click()
     assert "Sweep stopped" in repr(panel.wait(60))
     panel.buttons["start"].click()
-    panel.controls["THREADS"].value = 128  # takes its turn between two trials
+    panel.controls["THREADS"].value = 128  # gets the GPU between two trials
     assert panel.wait(300).sweep.reused >= 1
     assert panel.reading.bench.timings
     assert sum("★" in text for text in cells(panel).values()) == 2

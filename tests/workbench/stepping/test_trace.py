@@ -127,7 +127,7 @@ def test_a_long_trace_is_cut_and_says_so(monkeypatch):
     endless = wb.trace(count_to[(1,)], out, -1, max_steps=50)
     assert len(endless.steps) == 50
     assert all("stops after 50 steps" in form for form in (repr(endless), endless._repr_html_()))
-    monkeypatch.setattr(_recorder, "MOST_ELEMENTS", 100)
+    monkeypatch.setattr(_recorder, "MAX_ELEMENTS", 100)
     assert "100 numbers" in wb.trace(copy[(1,)], torch.ones(64), torch.ones(64), 0, 64).cut
     assert sys.gettrace() is before
 
@@ -144,7 +144,7 @@ def test_a_later_launch_sees_what_the_earlier_ones_wrote():
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"tokens": 2**20}, "more than a trace takes"),
+        ({"tokens": 2**20}, "too large to trace"),
         ({"program": 5}, r"the grid of kernel is \(1, 2, 1\)"),
         ({"program": -1}, "program is -1"),
         ({"launch": 1}, r"the launches are: 0 \(kernel\)"),

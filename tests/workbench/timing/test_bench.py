@@ -12,30 +12,32 @@ from workbench.common import Machine, interleaved, paired_ratio
 from workbench.declaring import timed_source
 from workbench.timing import Candidate, Floors, GraphTimer, Timing
 
-MACHINE = Machine("Test card", "sm_90", {"torch": "1"}, "2000-01-01")
+MACHINE = Machine("Test GPU", "sm_90", {"torch": "1"}, "2000-01-01")
 
 
 def made_up(times, source="", op="row_sum"):
     """`times` maps an implementation to its microseconds on 1 and on 3 tokens. All but `tiled` are peers."""
-    entrants = [Candidate(name, name != "tiled", source if name == "tiled" else "", i) for i, name in enumerate(times)]
+    candidates = [
+        Candidate(name, name != "tiled", source if name == "tiled" else "", i) for i, name in enumerate(times)
+    ]
     timings = [
         Timing(name, {"tokens": tokens, "hidden": 96}, {}, 4_000_000 * tokens, [us[i]] * 9, [us[i] / 2] * 9, 20, 1)
         for i, tokens in enumerate([1, 3])
         for name, us in times.items()
     ]
-    return wb.Bench(op, MACHINE, "cold", Floors(0.5, 2000, 1000, 8000), entrants, timings)
+    return wb.Bench(op, MACHINE, "cold", Floors(0.5, 2000, 1000, 8000), candidates, timings)
 
 
 def test_ratios_are_to_each_cases_fastest_peer():
-    bench = made_up({"tiled": (2.1, 12), "torch eager": (4.2, 99), "<b>rival</b>": (9, 6)})
+    bench = made_up({"tiled": (2.1, 12), "torch eager": (4.2, 99), "<b>peer</b>": (9, 6)})
     ours = bench.frame.query("impl == 'tiled'")
     assert ours[["baseline", "ratio", "verdict", "floor_us", "at_floor"]].values.tolist() == [
         ["torch eager", 2, "faster", 2, True],
-        ["<b>rival</b>", 0.5, "slower", 6, False],
+        ["<b>peer</b>", 0.5, "slower", 6, False],
     ]
     assert (ours.gbps.tolist()[1], bench.speedups) == (1000, {"tiled": pytest.approx(1)})
     assert "Within 10% of the floor in 1: tuning those is pointless" in repr(bench)
-    assert "&lt;b&gt;rival" in bench._repr_html_()
+    assert "&lt;b&gt;peer" in bench._repr_html_()
     assert [trace.y for trace in bench.plot().data if trace.name in ("tiled", "floor")] == [(2.1, 12), (2, 6)]
     assert bench.plot(roofline=True).data[-1].y == (2000, 2000)
 
@@ -90,7 +92,7 @@ def test_regressions_are_our_own_and_beyond_the_tolerance():
     assert [(c.impl, c.case["tokens"], c.old_us, c.new_us) for c in new.regressions(old)] == [("tiled", 3, 10, 11)]
     assert not old.regressions(new)
     for other, message in [
-        (dataclasses.replace(old, machine=dataclasses.replace(MACHINE, card="Other")), "for the card Other"),
+        (dataclasses.replace(old, machine=dataclasses.replace(MACHINE, card="Other")), "for the GPU Other"),
         (made_up({"peer": (1, 1)}), "share no implementation"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -100,15 +102,15 @@ def test_regressions_are_our_own_and_beyond_the_tolerance():
 
 
 @pytest.mark.no_gpu
-def test_without_a_gpu_it_shows_a_recording_of_that_very_source_or_nothing(tmp_path, monkeypatch):
+def test_without_a_gpu_it_shows_a_recording_of_the_same_source_or_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiled = run_cell(ROW_SUM)["tiled"]
     assert wb.bench(tiled).frame.empty
     made_up({"tiled": (2, 12), "torch eager": (4, 9)}, timed_source(tiled)).save("recorded/run.json")
     shown = wb.bench(tiled, tokens=3)
     assert shown.frame.us.tolist() == [12, 9]
-    assert "Recorded on Test card (torch 1), 2000-01-01" in repr(shown)
-    assert "Recorded on Test card" in shown.plot().layout.title.subtitle.text
+    assert "Recorded on Test GPU (torch 1), 2000-01-01" in repr(shown)
+    assert "Recorded on Test GPU" in shown.plot().layout.title.subtitle.text
     edited = run_cell(ROW_SUM.replace("first + second", "second + first"))["tiled"]
     for unknown in (wb.bench(edited), wb.bench(tiled, tokens=[3, 4])):
         assert "no recorded result" in repr(unknown)
@@ -140,10 +142,10 @@ def test_a_real_run_with_slow_wrong_missing_and_crashing_peers():
 
 @pytest.mark.gpu
 def test_graphs_share_the_memory_of_large_results():
-    rig = GraphTimer(lambda _: {"x": torch.ones(2**26, device="cuda")}, "cold", returned_bytes=2**28)
-    samplers = [rig.sampler(lambda x: x + 1)]
+    graph_timer = GraphTimer(lambda _: {"x": torch.ones(2**26, device="cuda")}, "cold", returned_bytes=2**28)
+    samplers = [graph_timer.sampler(lambda x: x + 1)]
     reserved = torch.cuda.memory_reserved()
-    samplers += [rig.sampler(lambda x: x + 2, captures=3) for _ in range(2)]
+    samplers += [graph_timer.sampler(lambda x: x + 2, captures=3) for _ in range(2)]
     assert torch.cuda.memory_reserved() - reserved < 2**28
     assert all(sample() > 0 for sample in samplers)
 

@@ -28,7 +28,7 @@ def doubling(modes, sizes=(1,), checks=()):
         if mode == "raises":
             raise ZeroDivisionError("no luck")
         if mode == "needs room":
-            raise torch.OutOfMemoryError("the card is full")
+            raise torch.OutOfMemoryError("the GPU is full")
         if mode == "driver needs room":
             raise RuntimeError("CUDA error: out of memory")
         if mode == "writes nothing" or (mode == "fails at 7" and len(x) == 7):

@@ -69,16 +69,16 @@ def test_a_change_invalidates_results(store, swept, old, new, options, reused):
 
 
 @pytest.mark.parametrize(
-    "change", [{"card": "another card"}, {"versions": {"triton": "99"}}, "another card of the model"]
+    "change", [{"card": "another GPU"}, {"versions": {"triton": "99"}}, "another GPU of the model"]
 )
-def test_another_card_or_compiler_invalidates_results(store, monkeypatch, change):
+def test_another_gpu_or_compiler_invalidates_results(store, monkeypatch, change):
     sweep_abc(store)
     call = Worker.call
 
     def elsewhere(worker, method, *args, **options):
         answer = call(worker, method, *args, **options)
         if isinstance(change, str):
-            return change if method == "card_id" else answer
+            return change if method == "gpu_id" else answer
         return dataclasses.replace(answer, **change) if method == "machine" else answer
 
     monkeypatch.setattr(Worker, "call", elsewhere)
@@ -142,7 +142,7 @@ def test_two_writers_lose_nothing(store):
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_sweep_resumes_and_loses_one_measurement_at_most(store, tmp_path, ending):
-    log, gate = tmp_path / "measured", tmp_path / "go on"
+    log, go_file = tmp_path / "measured", tmp_path / "go on"
     script = f"""
 import os, pathlib, signal, time, workbench as wb
 from tests.workbench.tuning.fakes import doubling
@@ -151,7 +151,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def timer(run, config):
     with open({str(log)!r}, "a") as file:
         print(config["mode"], os.getpid(), file=file)
-    while len(set(open({str(log)!r}))) > 3 and not pathlib.Path({str(gate)!r}).exists():
+    while len(set(open({str(log)!r}))) > 3 and not pathlib.Path({str(go_file)!r}).exists():
         time.sleep(0.05)
     return 1
 
@@ -164,7 +164,7 @@ print(wb.sweep(doubling("abcdef"), timer=timer, store={str(store)!r}).reused)
     worker = int(log.read_text().split()[-1])
     wait_until(lambda: not _is_running(worker))
     assert [json.loads(line)["record"]["kind"] for line in store.read_text().splitlines()] == ["trial"] * 3
-    gate.touch()
+    go_file.touch()
     assert python("-c", script, cwd=ROOT).stdout.strip() == "3"
 
 

@@ -133,7 +133,7 @@ def test_slow_first_calls_do_not_count(store, modes):
     assert (sweep.timer.split()[0], sweep.cache) == ("custom", "cold")
 
 
-def test_a_lucky_start_is_not_crowned(store):
+def test_a_config_that_is_only_fast_at_first_does_not_win(store):
     calls = collections.Counter()
 
     def timer(run, config):
@@ -218,7 +218,7 @@ def test_a_winner_faces_the_other_layouts_on_the_case_that_it_won(store):
 
 
 @pytest.mark.parametrize("fail", [os.abort, lambda: 1 / 0])
-def test_the_runner_up_wins_if_the_best_fails_in_the_final(store, tmp_path, fail):
+def test_the_runner_up_wins_if_the_best_fails_when_remeasured(store, tmp_path, fail):
     def timer(run, config):
         with (tmp_path / config["mode"]).open("ab") as calls:
             if config["mode"] == "best" and calls.write(b".") and calls.tell() > 12:
@@ -271,7 +271,7 @@ def test_a_shift_in_all_times_during_the_search_does_not_change_the_winner(store
     assert {t.config["mode"]: t.us for t in sweep.trials} == pytest.approx({k: v * shift for k, v in times.items()})
 
 
-def test_a_lucky_leader_does_not_keep_the_true_best_out_of_the_final(store):
+def test_a_noisy_first_timing_does_not_keep_the_best_config_off_the_shortlist(store):
     calls = collections.Counter()
 
     def timer(run, config):

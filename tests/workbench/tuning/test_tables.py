@@ -102,11 +102,11 @@ def test_an_entry_that_fails_only_while_timed_is_wrong(store, tables, cache):
 @pytest.mark.parametrize(
     ("mode", "error"),
     [
-        ("needs room", torch.OutOfMemoryError("the card is full")),
+        ("needs room", torch.OutOfMemoryError("the GPU is full")),
         ("driver needs room", RuntimeError("CUDA error: out of memory")),
     ],
 )
-def test_a_full_card_ends_an_audit_and_blames_no_entry(store, tables, cache, mode, error):
+def test_a_full_gpu_ends_an_audit_and_blames_no_entry(store, tables, cache, mode, error):
     def timer(run, config):
         raise error
 

@@ -1,4 +1,4 @@
-"""The ways in which one launcher is run on one case."""
+"""The variants in which a check runs a launcher on one case: twice as given, in other layouts, and in a graph."""
 
 import contextlib
 import functools
@@ -12,26 +12,26 @@ from serving_kernels import runtime
 from serving_kernels.graphs import CaptureError
 
 from ..common import bits, capture, is_out_of_memory, keep_gpu_busy, map_tensors, side_stream, tensors_in
-from ..declaring import Impl, Inputs, Op, PoisonedAllocations, TooLarge, Unsupported
+from ..declaring import Impl, Inputs, MarkedAllocations, Op, TooLarge, Unsupported
 from ._expectation import Expectation, Outputs
-from ._layouts import AS_GIVEN, LAYOUTS, Guarded
+from ._layouts import AS_GIVEN, LAYOUTS, GuardedInputs
 from ._mismatch import Mismatch, at_elements
 
 Launch = Callable[..., Any]
 
-# The interpreter takes milliseconds a program.
-_MOST_PROGRAMS = 128
+# The interpreter takes milliseconds per program.
+_MAX_PROGRAMS = 128
 
 
 def is_refusal(error: Exception) -> bool:
-    """A deliberate error about the arguments, rather than a crash or a failure to compile."""
+    """Whether the error is a deliberate rejection of the arguments, rather than a crash or a compile error."""
     if isinstance(error, (Mismatch, runtime.NoGpuError, runtime.CompileError)) or "CUDA error" in str(error):
         return False
     return isinstance(error, (ValueError, TypeError, AssertionError, RuntimeError)) and bool(str(error))
 
 
 @contextlib.contextmanager
-def _named(variant: str) -> Iterator[None]:
+def _variant(variant: str) -> Iterator[None]:
     try:
         yield
     except Mismatch as mismatch:
@@ -39,20 +39,20 @@ def _named(variant: str) -> Iterator[None]:
         raise
 
 
-class Trials:
-    """`other_inputs` gives the same case with different data."""
+class CaseCheck:
+    """Runs launchers on one case and verifies their outputs. `other_inputs` returns that case with different data."""
 
     def __init__(self, op: Op, inputs: Inputs, other_inputs: Callable[[], Inputs]) -> None:
         self.op, self.inputs, self._other_inputs = op, inputs, other_inputs
         self.expected = Expectation(op, inputs)
-        self.interpreted = False  # whether the last gate ran a kernel in the interpreter
+        self.interpreted = False  # whether the last `run_as_given` ran a kernel in the interpreter
 
-    def gate(self, impl: Impl, launch: Launch, limited: bool = False) -> None:
-        """Twice in the given layout, with different poison. `limited` raises TooLarge rather than take long."""
+    def run_as_given(self, impl: Impl, launch: Launch, limited: bool = False) -> None:
+        """Run twice in the given layout, with different markers. With `limited`, a large grid raises TooLarge."""
         self.interpreted = False
-        with _named(AS_GIVEN):
+        with _variant(AS_GIVEN):
             first = self._run(impl, launch, AS_GIVEN, limited=limited)
-        with _named("second run"):
+        with _variant("second run"):
             second = self._run(impl, launch, AS_GIVEN, second=True)
             for name, tensor in second.items():
                 if self.op.repeatable and not torch.equal(bits(tensor), bits(first[name])):
@@ -60,33 +60,32 @@ class Trials:
                     hint = ": two runs on the same inputs differ. If they may, declare the op repeatable=False"
                     raise at_elements(name, differs, tensor, first[name], hint)
 
-    def stress(self, impl: Impl, launch: Launch) -> dict[str, str]:
-        """The other layouts and, on a GPU, a side stream and a graph. Returns what was refused, and why."""
-        trials: dict[str, Callable[[], object]] = {
-            name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN
-        }
+    def run_other_variants(self, impl: Impl, launch: Launch) -> dict[str, str]:
+        """Run in the other layouts and, on a GPU, on a side stream and in a graph. Return the refusals by variant."""
+        variants: dict[str, Callable[[], object]]
+        variants = {name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN}
         if any(tensor.is_cuda for tensor in tensors_in(self.inputs).values()):
-            trials["side stream"] = functools.partial(self._on_side_stream, launch)
-            trials["graph replay"] = functools.partial(self._replayed, launch)
+            variants["side stream"] = functools.partial(self._on_side_stream, launch)
+            variants["graph replay"] = functools.partial(self._replayed, launch)
         refused = {}
-        for name, trial in trials.items():
+        for name, run in variants.items():
             try:
-                with _named(name):
-                    trial()
+                with _variant(name):
+                    run()
             except Exception as error:
                 declined = is_refusal(error) if name in LAYOUTS else isinstance(error, (CaptureError, Unsupported))
                 if not declined or is_out_of_memory(error):
-                    error.add_note(f"This happened in the trial with {name}.")
+                    error.add_note(f"This happened in the run with {name}.")
                     raise
                 refused[name] = str(error).partition("\n")[0]
         return refused
 
     def _run(self, impl: Impl, launch: Launch, layout: str, second: bool = False, limited: bool = False) -> Outputs:
-        guarded = Guarded(self.op, self.inputs, layout)
-        self.expected.poison(guarded.inputs, second)
-        guarded.seal()
-        # A peer may use torch.compile, which would trace the poisoning.
-        allocations = contextlib.nullcontext() if impl.is_peer else PoisonedAllocations(second)
+        guarded = GuardedInputs(self.op, self.inputs, layout)
+        self.expected.mark_outputs(guarded.inputs, second)
+        guarded.snapshot()
+        # A peer may use torch.compile, which would trace the filling with markers.
+        allocations = contextlib.nullcontext() if impl.is_peer else MarkedAllocations(second)
         try:
             with runtime.interpret(functools.partial(self._note_launch, limited)), allocations:
                 result = launch(**guarded.inputs)
@@ -98,33 +97,33 @@ class Trials:
 
     def _note_launch(self, limited: bool, kernel: str, grid: tuple[int, ...]) -> None:
         self.interpreted = True
-        if limited and math.prod(grid) > _MOST_PROGRAMS:
+        if limited and math.prod(grid) > _MAX_PROGRAMS:
             raise TooLarge
 
-    def _verified(self, guarded: Guarded, result: Any) -> Outputs:
+    def _verified(self, guarded: GuardedInputs, result: Any) -> Outputs:
         outputs = self.expected.outputs(guarded.inputs, result)
         guarded.verify()
         self.expected.verify(outputs)
         return outputs
 
-    def _decoy(self) -> Guarded:
-        """Buffers that hold other data for now."""
-        guarded, other = Guarded(self.op, self.inputs, AS_GIVEN), self._other_inputs()
-        if _outline(other) == _outline(self.inputs):
+    def _with_other_data(self) -> GuardedInputs:
+        """Make buffers that hold different data until `_load_real_data` is called."""
+        guarded, other = GuardedInputs(self.op, self.inputs, AS_GIVEN), self._other_inputs()
+        if _captured_state(other) == _captured_state(self.inputs):
             guarded.fill(other)
         return guarded
 
-    def _load_real_data(self, guarded: Guarded) -> None:
+    def _load_real_data(self, guarded: GuardedInputs) -> None:
         guarded.fill(self.inputs)
-        self.expected.poison(guarded.inputs)
-        guarded.seal()
+        self.expected.mark_outputs(guarded.inputs)
+        guarded.snapshot()
 
     def _on_side_stream(self, launch: Launch) -> None:
-        """The data arrives late, so a kernel launched on any other stream sees the decoy."""
-        guarded, stream = self._decoy(), side_stream()
+        """The real data arrives after a delay, so a kernel launched on any other stream reads the wrong data."""
+        guarded, stream = self._with_other_data(), side_stream()
         with torch.cuda.stream(stream):
             torch.cuda.synchronize()
-            guarded.seal()  # allocates now, since an allocation behind the delay could wait for it
+            guarded.snapshot()  # allocates now, because an allocation after the delay could wait for it
             keep_gpu_busy(microseconds=3000)
             self._load_real_data(guarded)
             result = launch(**guarded.inputs)
@@ -132,14 +131,14 @@ class Trials:
         self._verified(guarded, result)
 
     def _replayed(self, launch: Launch) -> None:
-        guarded = self._decoy()
-        launch(**guarded.inputs)  # as an engine warms up, on data that the replay will not see
+        guarded = self._with_other_data()
+        launch(**guarded.inputs)  # warms up as an engine does, on data that the replay will not see
         graph, result = capture(lambda: launch(**guarded.inputs))
         self._load_real_data(guarded)
         graph.replay()
         self._verified(guarded, result)
 
 
-def _outline(inputs: Inputs) -> str:
-    """What a graph freezes: everything but the tensors' contents."""
+def _captured_state(inputs: Inputs) -> str:
+    """Describe what a graph fixes at capture: everything but the tensors' contents."""
     return repr(map_tensors(lambda _, tensor: (tensor.shape, tensor.dtype), inputs))

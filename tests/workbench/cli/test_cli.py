@@ -55,7 +55,7 @@ def test_against_fails_on_a_regression_and_without_a_gpu(workbench, ops_file, tm
     if torch.cuda.is_available():
         assert (code, said.count("Regression: row_sum tiled")) == (1, 2)
     else:
-        assert (code, "take a GPU" in said) == (2, True)
+        assert (code, "need a GPU" in said) == (2, True)
 
 
 def test_audit_fails_on_a_stale_table(workbench, ops_file, tables, cache):

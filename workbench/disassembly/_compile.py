@@ -12,23 +12,23 @@ from ._kernel import read_kernel
 
 
 def assemble(impl: Impl, case: Case, config: Config, arch: str) -> Assembly:
-    """`config` is laid over the incumbent for `arch`."""
+    """Compile the implementation for a case. `config` overrides the incumbent for `arch`."""
 
     def compile_for(inputs: Inputs) -> tuple[Config, list[runtime.Compiled]]:
         with runtime.compile_only(arch) as compiled:
-            whole = impl._tuned(inputs, arch) | config
-            impl.function(**inputs, **whole)
-        return whole, compiled
+            full_config = impl._tuned(inputs, arch) | config
+            impl.function(**inputs, **full_config)
+        return full_config, compiled
 
     try:
-        whole, compiled = compile_for(meta_inputs(impl.op, case))
+        full_config, compiled = compile_for(meta_inputs(impl.op, case))
     except (runtime.CompileError, TritonError, Unsupported):
         raise
-    except Exception:  # the op needs values or a device. Any other fault will be raised again
+    except Exception:  # the op may need real values or a device; any other error is raised again below
         compiled = None
     if compiled is None:
-        whole, compiled = compile_for(make_inputs(impl.op, case))
-    return read_assembly(impl.name, arch, case, whole, compiled)
+        full_config, compiled = compile_for(make_inputs(impl.op, case))
+    return read_assembly(impl.name, arch, case, full_config, compiled)
 
 
 def read_assembly(name: str, arch: str, case: Case, config: Config, compiled: list[runtime.Compiled]) -> Assembly:

@@ -1,4 +1,3 @@
-import pickle
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ import workbench as wb
 from serving_kernels.runtime import CudaKernel
 from tests.support import DEVICE
 from workbench.declaring import fingerprint
-from workbench.isolation import dumps
+from workbench.isolation import dumps, loads
 from workbench.notebook import register_in_running_shell
 
 FILL = "__global__ void fill(T* x) {\n  x[threadIdx.x] = VALUE;\n}\n"
@@ -93,7 +92,7 @@ def test_a_kernel_pickles_and_is_known_by_its_source_macros_and_options(shell):
     lines = ["-D VALUE=1", "-D VALUE=1", "-D VALUE=2", "-D VALUE=1 --use_fast_math"]
     first, again, *others = (kernels_of(shell, f"%%cuda -D T=float {line}\n{FILL}")["fill"] for line in lines)
     others.append(kernels_of(shell, f"%%cuda -D T=float -D VALUE=1\n{FILL.replace('= V', '= -V')}")["fill"])
-    copy = pickle.loads(dumps(first))
+    copy = loads(dumps(first))
     assert fingerprint(first) == fingerprint(again) == fingerprint(copy)
     assert len(set(map(fingerprint, [first, *others]))) == 4
     assert copy.compile() == first.compile()

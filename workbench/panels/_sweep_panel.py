@@ -1,4 +1,4 @@
-"""The tuner's sweep: its buttons, its progress, and a heat map that fills in."""
+"""The sweep section of the tuner: its buttons, its progress, and a heat map that fills in as trials finish."""
 
 import dataclasses
 import threading
@@ -12,15 +12,15 @@ import torch
 
 from ..common import Progress
 from ..declaring import label
-from ..isolation import Cancelled, give_way, gpu_turn
+from ..isolation import Cancelled, gpu_lock, yield_gpu_lock
 from ..storage import recorded_trials
-from ..tuning import Store, Sweep, SweepFailed, Trial, make_plan, run_sweep
+from ..tuning import Store, Sweep, SweepFailed, SweepSettings, Trial, run_sweep
 from ..views import Page, draw_map, empty_map, map_caption, rejections, winners
 from ._choices import Selection
 from ._job_queue import JobQueue
-from ._reading import explained
+from ._reading import error_text
 
-_SECONDS_BETWEEN_DRAWINGS = 0.3
+_REDRAW_SECONDS = 0.3
 
 
 @dataclasses.dataclass
@@ -39,17 +39,17 @@ class _Run(Progress):
         if trial.status != "not tried" or key not in self.trials:
             self.trials[key] = trial
         if trial.status != "not tried":
-            if time.monotonic() - self.drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            if time.monotonic() - self.drawn_at > _REDRAW_SECONDS:
                 self.draw()
                 self.drawn_at = time.monotonic()
-            give_way()
+            yield_gpu_lock()
 
 
-class Sweeping(widgets.VBox):
-    def __init__(self, store: Store, on_pick: Callable[[Trial], None], **plan: Any) -> None:
-        self._store, self._plan, self._on_pick = store, plan, on_pick
+class SweepPanel(widgets.VBox):
+    def __init__(self, store: Store, on_select: Callable[[Trial], None], **settings: Any) -> None:
+        self._store, self._settings, self._on_select = store, settings, on_select
         self._runs: dict[str, _Run] = {}
-        self._drawing, self.lane = threading.RLock(), JobQueue()
+        self._draw_lock, self.jobs = threading.RLock(), JobQueue()
         self._running: _Run | None = None
         self._cells: dict[tuple[str, str], Trial] = {}
         self.start = widgets.Button(description="Start sweep", button_style="primary")
@@ -62,18 +62,19 @@ class Sweeping(widgets.VBox):
         self.figure._config = self.figure._config | {"displayModeBar": False}
         self._frame = widgets.Box([self.figure], layout={"display": "block"})
         self.start.on_click(lambda _: self._start())
-        self.stop.on_click(lambda _: self.lane.cancel())
+        self.stop.on_click(lambda _: self.jobs.cancel())
         self.export.on_click(lambda _: self._export())
-        self.figure.data[0].on_click(lambda _, points, __: self._pick(points))
+        self.figure.data[0].on_click(lambda _, points, __: self._select(points))
         buttons = widgets.HBox([self.start, self.stop, self.export, self.path], layout={"flex_flow": "row wrap"})
         super().__init__([buttons, self.exported, self.status, self._frame, self.outcome])
 
     def show(self, selection: Selection) -> None:
-        impl, sizeless = selection.impl, {name: v for name, v in selection.case.items() if name != selection.size}
-        with self._drawing:
+        impl = selection.impl
+        other_parameters = {name: value for name, value in selection.case.items() if name != selection.size}
+        with self._draw_lock:
             self._selection = selection
-            self._run = self._runs.setdefault(f"{impl.name} {label(sizeless)}", _Run(self._draw))
-            self.recorded = None if torch.cuda.is_available() else recorded_trials(impl, sizeless)
+            self._run = self._runs.setdefault(f"{impl.name} {label(other_parameters)}", _Run(self._draw))
+            self.recorded = None if torch.cuda.is_available() else recorded_trials(impl, other_parameters)
             self._draw()
 
     @property
@@ -81,29 +82,27 @@ class Sweeping(widgets.VBox):
         return self._run.result
 
     def _start(self) -> None:
-        with self._drawing:
+        with self._draw_lock:
             if self._running is None:
                 selection, run = self._selection, self._run
                 self._running, run.state, run.result, run.error = run, "running", None, ""
-                self.lane.submit(lambda: self._sweep(selection, run))
+                self.jobs.submit(lambda: self._sweep(selection, run))
                 self._draw()
 
     def _sweep(self, selection: Selection, run: _Run) -> None:
         try:
-            with gpu_turn():
-                plan = make_plan([selection.impl], cache=selection.impl.op.cache, **self._plan)
-                run.result = run_sweep(
-                    plan, selection.cases, self._store, fresh=False, budget=None, on_ray=False, progress=run
-                )
+            with gpu_lock():
+                settings = SweepSettings([selection.impl], selection.impl.op.cache, **self._settings)
+                run.result = run_sweep(settings, selection.cases, self._store, progress=run, fresh=False)
             run.state = "finished"
         except Cancelled:
             run.state = "stopped"
         except SweepFailed as failure:
             run.state, run.result, run.error = "failed", failure.sweep, str(failure).partition("\n")[0].rstrip(":")
         except Exception as error:
-            run.state, run.error = "failed", explained(error)
+            run.state, run.error = "failed", error_text(error)
         finally:
-            with self._drawing:
+            with self._draw_lock:
                 self._running = None
                 self._draw()
 
@@ -115,19 +114,19 @@ class Sweeping(widgets.VBox):
         run, trials = self._run, self._trials()
         tried = sum(trial.status != "not tried" for trial in trials)
         progress = f": {tried} of {len(trials)} trials so far" if run.state in ("running", "stopped") and trials else ""
-        elsewhere = "A sweep of other settings is running." * (self._running not in (None, run))
+        elsewhere = "A sweep with other settings is running." * (self._running not in (None, run))
         return Page(f"Sweep {run.state}{progress}", [run.error, elsewhere])
 
     def _trials(self) -> list[Trial]:
         return self._run.result.trials if self._run.result else list(self._run.trials.values())
 
     def _draw(self) -> None:
-        with self._drawing:
+        with self._draw_lock:
             run, trials = self._run, self._trials()
             self.start.description = "Resume sweep" if run.state == "stopped" else "Start sweep"
             self.start.disabled, self.stop.disabled = self._running is not None, self._running is None
             self.export.disabled = self._exportable() is None
-            caption = map_caption(trials, run.result, self.recorded, self._plan["timer"] is not None)
+            caption = map_caption(trials, run.result, self.recorded, self._settings["timer"] is not None)
             self.status.value = self.page().html() + Page("", [caption]).html()
             recorded = self.recorded.trials if self.recorded else []
             self._cells = draw_map(self.figure, trials, recorded, self._selection.size)
@@ -136,15 +135,15 @@ class Sweeping(widgets.VBox):
             blocks = winners(shown, "Measured" if shown is run.result else "Recorded") if shown else []
             self.outcome.value = Page("", blocks).html() + rejections(trials or recorded)
 
-    def _pick(self, points: Any) -> None:
+    def _select(self, points: Any) -> None:
         if points.xs and (trial := self._cells.get((str(points.xs[0]), str(points.ys[0])))):
-            self._on_pick(trial)
+            self._on_select(trial)
 
     def _export(self) -> None:
         if (sweep := self._exportable()) is not None:
             origin = "the recorded sweep's" if sweep is self.recorded else "the"
             try:
-                said = f"Wrote {origin} table to {sweep.export(self.path.value.strip() or None)}"
+                message = f"Wrote {origin} table to {sweep.export(self.path.value.strip() or None)}"
             except (ValueError, OSError) as error:
-                said = f"Nothing was written: {error}"
-            self.exported.value = Page("", [said]).html()
+                message = f"Nothing was written: {error}"
+            self.exported.value = Page("", [message]).html()

@@ -1,4 +1,4 @@
-"""Work in the background: it takes turns with the notebook on the GPU, and can be cancelled."""
+"""The lock through which background jobs share the GPU with the notebook, and the means to cancel those jobs."""
 
 import collections
 import contextlib
@@ -10,12 +10,12 @@ POLL_SECONDS = 0.1
 
 cancellation: ContextVar[threading.Event | None] = ContextVar("cancellation", default=None)
 
-_waiting: collections.deque[int] = collections.deque()  # the first thread has the turn
+_waiting: collections.deque[int] = collections.deque()  # the first thread holds the lock
 _changed = threading.Condition()
 
 
 class Cancelled(BaseException):
-    """Like KeyboardInterrupt, it must not be taken for a config's fault."""
+    """The job was cancelled. Like KeyboardInterrupt, this must not be caught as a config's error."""
 
 
 def raise_if_cancelled() -> None:
@@ -24,28 +24,28 @@ def raise_if_cancelled() -> None:
 
 
 @contextlib.contextmanager
-def gpu_turn() -> Iterator[None]:
-    """First come, first served, so that nothing of ours runs beside a measurement."""
+def gpu_lock() -> Iterator[None]:
+    """Hold the GPU, so that none of our work runs during a measurement. The lock is reentrant and FIFO."""
     with _changed:
-        has_it = threading.get_ident() in _waiting
-    if has_it:
+        is_held = threading.get_ident() in _waiting
+    if is_held:
         yield
         return
     try:
-        _queue_up()
+        _acquire()
         yield
     finally:
-        _leave()
+        _release()
 
 
-def give_way() -> None:
-    """Within a turn: let those who wait go first."""
+def yield_gpu_lock() -> None:
+    """Release the lock to the threads that are waiting for it, and then take it again."""
     with _changed:
-        _leave()
-        _queue_up()
+        _release()
+        _acquire()
 
 
-def _queue_up() -> None:
+def _acquire() -> None:
     with _changed:
         _waiting.append(threading.get_ident())
         while _waiting[0] != threading.get_ident():
@@ -53,7 +53,7 @@ def _queue_up() -> None:
             _changed.wait(POLL_SECONDS)
 
 
-def _leave() -> None:
+def _release() -> None:
     with _changed, contextlib.suppress(ValueError):
         _waiting.remove(threading.get_ident())
         _changed.notify_all()

@@ -243,7 +243,7 @@ def test_models_are_not_crossed_and_a_keyword_wins():
     assert shapes("sum_reduce", "top_k hidden", hidden=[8, 9], model=both) == [(2, 8), (16, 8), (2, 9), (16, 9)]
 
 
-def test_an_awkward_case_does_not_stand_in_for_a_model():
+def test_an_edge_case_does_not_replace_a_models_cases():
     op = wb.op(inputs=lambda tokens=4, top_k=8: {}, checks=[{"tokens": 0, "top_k": 2}], name="mine")(lambda: None)
     assert cases_of(op, op.checks, {"model": "mixtral"}) == wb.grid(tokens=[4, 0], top_k=2)
 

@@ -1,0 +1,26 @@
+"""Helpers that arrange a result's rows: in groups, or as a pandas frame."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+else:
+    DataFrame = Any  # pandas is slow to import, so only `data_frame` imports it
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
+
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Group the items by key. Unlike `itertools.groupby`, this does not need equal keys to be adjacent."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def data_frame(rows: Iterable[dict[str, Any]], columns: list[str] | None = None) -> DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame(rows, columns=columns)
