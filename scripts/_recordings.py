@@ -58,7 +58,7 @@ def measured_calls(op: wb.Op, part: str) -> list[tuple[Case, list[Config]]]:
 def outdated_cases(bench: wb.Bench) -> set[str]:
     """The labels of the cases where our source, or the config of one of our back ends, has changed since."""
     op = wb.ops[bench.op]
-    own = {entrant.name: entrant.source for entrant in bench.entrants if not entrant.is_peer}
+    own = {candidate.name: candidate.source for candidate in bench.entrants if not candidate.is_peer}
     if any(name not in op.impls or timed_source(op[name]) != source for name, source in own.items()):
         return {label(timing.case) for timing in bench.timings}
 

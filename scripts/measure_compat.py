@@ -110,7 +110,7 @@ def sgl_kernel_align(topk_ids: torch.Tensor, block_size: int, num_experts: int) 
     align_blocks["sgl_kernel"].function(topk_ids, num_experts, block_size)
 
 
-def rig_for(make: Callable[[int], Inputs], tokens: int, cache: str) -> GraphTimer:
+def timer_for(make: Callable[[int], Inputs], tokens: int, cache: str) -> GraphTimer:
     with torch.device("cuda"):
         return GraphTimer(lambda _: make(tokens), cache, updated=["logits"] if make is masking else [])
 
@@ -121,10 +121,10 @@ def rows_of(shim: Callable[..., Any], module: str, make: Callable[[int], Inputs]
         title, real = f"{title}, beside `sgl_kernel`'s", sgl_kernel_align
     functions = [shim] if real is None else [shim, real]
     for tokens in SIZES:
-        rig = rig_for(make, tokens, cache)
-        samples = interleaved([rig.sampler(function, CAPTURES) for function in functions], ROUNDS)
+        graph_timer = timer_for(make, tokens, cache)
+        samples = interleaved([graph_timer.sampler(function, CAPTURES) for function in functions], ROUNDS)
         gpu = [f"{statistics.median(us):.1f}" for us in samples]
-        host = [f"{rig.host_time(function):.1f}" for function in functions]
+        host = [f"{graph_timer.host_time(function):.1f}" for function in functions]
         if real is None:
             cells = [*gpu, "", "", *host, ""]
         else:

@@ -100,17 +100,19 @@ class Xgrammar:
         xgrammar.apply_token_bitmask_inplace(self.logits, self.device, **self.options)
 
 
-def measure(ways: dict[str, Step], requests: list[Request], logits: torch.Tensor, steps: int) -> dict[str, list[float]]:
-    """Microseconds. All ways take each step, in a new order, and must give the same logits."""
+def measure(
+    methods: dict[str, Step], requests: list[Request], logits: torch.Tensor, steps: int
+) -> dict[str, list[float]]:
+    """Microseconds. All methods take each step, in a new order, and must give the same logits."""
     synchronize = torch.cuda.synchronize if logits.is_cuda else torch.cpu.synchronize
-    unmasked, times = torch.randn_like(logits), {name: list[float]() for name in ways}
+    unmasked, times = torch.randn_like(logits), {name: list[float]() for name in methods}
     for step in range(WARM_UP + steps):
         expected = None
-        for name in random.sample(list(ways), len(ways)):
+        for name in random.sample(list(methods), len(methods)):
             logits.copy_(unmasked)
             synchronize()
             start = time.perf_counter()
-            ways[name]()
+            methods[name]()
             synchronize()
             times[name].append((time.perf_counter() - start) * 1e6)
             expected = logits.clone() if expected is None else expected
@@ -139,21 +141,21 @@ def main(
     matchers = [request.matcher for request in requests]
     logits = torch.empty(rows, width, device="cuda" if torch.cuda.is_available() else "cpu")
 
-    ways = {"`GrammarBatch`": with_grammar_batch(matchers, logits)}
-    ways["`GrammarBatch`, one thread"] = with_grammar_batch(matchers, logits, max_threads=1)
-    # A mask each, so that no way finds its rows already filled or uploaded by another.
-    ways["xgrammar, each request on its own"] = Xgrammar(matchers, logits, xgrammar_backend).per_request
-    ways["xgrammar, rows filled in a loop"] = Xgrammar(matchers, logits, xgrammar_backend).filled_in_a_loop
+    methods = {"`GrammarBatch`": with_grammar_batch(matchers, logits)}
+    methods["`GrammarBatch`, one thread"] = with_grammar_batch(matchers, logits, max_threads=1)
+    # A mask each, so that no method finds its rows already filled or uploaded by another.
+    methods["xgrammar, each request on its own"] = Xgrammar(matchers, logits, xgrammar_backend).per_request
+    methods["xgrammar, rows filled in a loop"] = Xgrammar(matchers, logits, xgrammar_backend).filled_in_a_loop
     for n in THREADS:
-        ways[f"xgrammar's batch filler, `max_threads={n}`"] = Xgrammar(matchers, logits, xgrammar_backend).batched(n)
-    times = measure(ways, requests, logits, steps)
+        methods[f"xgrammar's batch filler, `max_threads={n}`"] = Xgrammar(matchers, logits, xgrammar_backend).batched(n)
+    times = measure(methods, requests, logits, steps)
 
     ours = times["`GrammarBatch`"]
     results = [
         {
-            "Way": name,
-            "us a step": spread(samples, 0),
-            "Time over that of `GrammarBatch`": spread([a / b for a, b in zip(samples, ours, strict=True)], 2),
+            "Method": name,
+            "us per step": spread(samples, 0),
+            "Time relative to `GrammarBatch`": spread([a / b for a, b in zip(samples, ours, strict=True)], 2),
         }
         for name, samples in times.items()
     ]

@@ -48,8 +48,10 @@ def measure(op: wb.Op, case: dict[str, Any]) -> tuple[float, dict[str, str]]:
     after, peak = (torch.cuda.memory_stats()[f"requested_bytes.all.{when}"] for when in ("current", "peak"))
     del inputs, results
     torch.cuda.empty_cache()
-    rig = GraphTimer(functools.partial(make_inputs, op, case), op.cache, UPDATED.get(op.name, []), after - before)
-    (samples,) = interleaved([rig.sampler(call)], ROUNDS)
+    graph_timer = GraphTimer(
+        functools.partial(make_inputs, op, case), op.cache, UPDATED.get(op.name, []), after - before
+    )
+    (samples,) = interleaved([graph_timer.sampler(call)], ROUNDS)
     memory = {"Arguments, MB": given, "Results, MB": after - before, "Scratch, MB": peak - after}
     return statistics.median(samples), {title: megabytes(count) for title, count in memory.items()}
 

@@ -18,7 +18,7 @@ ROUNDS, CAPTURES = 21, 3
 def sampler(op: wb.Op, **given: Any) -> Sampler:
     timer, case = Timer([op["auto"]]), completed(op.inputs, given)
     assert timer.check_case("auto", case, {}, thorough=False).status == "passed"
-    return timer.rig(case, op.cache).sampler(op["auto"].function, CAPTURES)
+    return timer.graph_timer(case, op.cache).sampler(op["auto"].function, CAPTURES)
 
 
 def ratios(title: str, fixed: dict[str, Any], change: dict[str, Any]) -> dict[str, str]:
@@ -34,9 +34,11 @@ def share_of_a_copy(tokens: int) -> dict[str, Any]:
     permute = wb.ops["permute"]
     with torch.device("cuda"):
         nbytes = bytes_moved(permute, permute.inputs(tokens))
-    rig = GraphTimer(lambda _: {name: torch.rand(nbytes // 8, device="cuda") for name in ("source", "out")}, "cold")
+    graph_timer = GraphTimer(
+        lambda _: {name: torch.rand(nbytes // 8, device="cuda") for name in ("source", "out")}, "cold"
+    )
     copies = [lambda source, out: out.copy_(source), lambda source, out: torch.neg(source, out=out)]
-    samples = interleaved([sampler(permute, tokens=tokens), *map(rig.sampler, copies)], ROUNDS)
+    samples = interleaved([sampler(permute, tokens=tokens), *map(graph_timer.sampler, copies)], ROUNDS)
     ours, *theirs = (nbytes / statistics.median(us) / 1000 for us in samples)
     rates = {"`permute`, GB/s": f"{ours:,.0f}", "A copy, GB/s": f"{max(theirs):,.0f}"}
     return {"tokens": tokens, **rates, "Share": f"{ours / max(theirs):.0%}"}

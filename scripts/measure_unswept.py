@@ -28,13 +28,13 @@ CASES: dict[str, dict[str, Any]] = {
 
 
 def excess(sweep: wb.Sweep, case: dict[str, Any]) -> float:
-    """`auto`'s time over the least among the finalists, of which it is one."""
+    """`auto`'s time over the least among the shortlist, of which it is one."""
     choice = tuned_choice(sweep.op, sweep.machine.arch, sweep.table_cases[label(case)])
     if choice is None:
         raise SystemExit(f"{sweep.op} has no table for {sweep.machine.arch}: run `make regenerate` first.")
-    finalists = [trial for trial in sweep.trials if trial.case == case and trial.status == "confirmed"]
-    (auto,) = (trial for trial in finalists if trial.is_incumbent and trial.impl == choice.backend)
-    return (auto.us or 0) / min(trial.us or 0 for trial in finalists)
+    shortlist = [trial for trial in sweep.trials if trial.case == case and trial.status == "confirmed"]
+    (auto,) = (trial for trial in shortlist if trial.is_incumbent and trial.impl == choice.backend)
+    return (auto.us or 0) / min(trial.us or 0 for trial in shortlist)
 
 
 def rows_of(sweep: wb.Sweep, size: str) -> list[dict[str, str]]:

@@ -46,7 +46,7 @@ def summary(name: str, tokens: int, results: list[Any]) -> dict[str, str]:
     verdicts = collections.Counter(row.verdict for row in results)
     return {
         "Comparison": "against itself" + (longer if name == "slowed" else f", {tokens} tokens"),
-        "Time of a call": f"{us:.2f} us",
+        "Time per call": f"{us:.2f} us",
         "Verdicts": ", ".join(f"{count} *{verdict}*" for verdict, count in verdicts.most_common()),
     }
 
@@ -55,8 +55,8 @@ def main(runs: int = 100) -> None:
     require_gpu()
     rows = collections.defaultdict(list)
     for _ in range(runs):
-        for tokens, rivals in ((4, [itself]), (256, [itself, slowed])):
-            bench = wb.bench(kernel, *rivals, peers=False, isolate=False, tokens=tokens)
+        for tokens, others in ((4, [itself]), (256, [itself, slowed])):
+            bench = wb.bench(kernel, *others, peers=False, isolate=False, tokens=tokens)
             for row in bench.frame.query("impl != 'kernel'").itertuples():
                 rows[row.impl, tokens].append(row)
     report([summary(name, tokens, results) for (name, tokens), results in rows.items()])

@@ -80,7 +80,7 @@ def cells(bench: wb.Bench, remark: str = "") -> str:
         ratio = f"**{auto.ratio:.2f}x**{MARK if title in outdated else ''}"
         rows.append(
             {name: auto[name] for name in varying}
-            | {entrant.name: times.get(entrant.name, "") for entrant in bench.entrants}
+            | {candidate.name: times.get(candidate.name, "") for candidate in bench.entrants}
             | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": ratio}
             | {f"{other} ratio": f"{case[case.peer][f'{other}_us'].min() / auto[f'{other}_us']:.2f}x"}
         )
@@ -98,7 +98,7 @@ def cells(bench: wb.Bench, remark: str = "") -> str:
 
 def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
     runs = [*benches.values(), *on_other_data]
-    entrants = [entrant for bench in benches.values() for entrant in bench.entrants]
+    entrants = [candidate for bench in benches.values() for candidate in bench.entrants]
     peers = {f"{e.name.removesuffix(' + argmax')} {e.source}" for e in entrants if e.is_peer and e.source}
     floors = [bench.floors for bench in runs if bench.floors]
     summary = (

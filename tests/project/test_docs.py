@@ -5,6 +5,7 @@ import pytest
 import typer
 from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
+from scripts import write_api
 from scripts._markdown import filled
 from scripts._paths import PERFORMANCE
 from scripts.draw_headline import PICTURE, stamp
@@ -15,13 +16,14 @@ from tests.support import ROOT, run_cell
 from workbench.cli import app
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [page for page in PAGES if page != write_api.PAGE]  # whose code blocks are signatures
 
 
 def blocks(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
 
 
-@pytest.mark.parametrize("example", [pytest.param(b, id=page.name) for page in PAGES for b in blocks(page, "python")])
+@pytest.mark.parametrize("example", [pytest.param(b, id=page.name) for page in MANUAL for b in blocks(page, "python")])
 def test_the_examples_run(example):
     if is_offline_mode() and "from_pretrained" in example:
         for model in re.findall(r'"([\w.-]+/[\w.-]+)"', example):
@@ -74,12 +76,12 @@ def test_the_commands_and_their_flags_exist(words):
 
 def test_the_make_targets_exist():
     named = {target for page in PAGES for target in re.findall(r"(?m)(?:^|`)make (\w+)", page.read_text())}
-    assert {"lab", "results"} <= named <= set(re.findall(r"(?m)^(\w+):", (ROOT / "Makefile").read_text()))
+    assert {"lab", "results"} <= named <= set(re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split())
 
 
 def test_the_scripts_that_are_named_exist():
     named = {name for page in PAGES for name in re.findall(r"\bscripts\.(\w+)", page.read_text())}
-    assert {"ship_tables"} <= named <= {path.stem for path in (ROOT / "scripts").glob("*.py")}
+    assert {"write_api"} <= named <= {path.stem for path in (ROOT / "scripts").glob("*.py")}
 
 
 def test_each_measuring_script_has_its_own_place_on_the_page():
@@ -99,3 +101,14 @@ def test_the_plot_is_that_of_the_recorded_run():
 
 def test_the_figures_are_those_of_the_recorded_run():
     assert [page.name for page, content in pages().items() if page.read_text() != content] == []
+
+
+def test_the_api_reference_is_current():
+    assert write_api.PAGE.read_text() == write_api.page(), "run `python -m scripts.write_api`"
+
+
+def test_every_public_name_has_a_docstring():
+    objects = [each for listed in write_api.public_objects().values() for each in listed]
+    members = [m for each in objects for name, m in each.all_members.items() if name[0] != "_" and m.is_function]
+    assert len(objects) > 60
+    assert [each.path for each in objects + members if not each.docstring] == []

@@ -7,6 +7,8 @@ import pytest
 import workbench as wb
 from serving_kernels.runtime import tuned_choice
 from serving_kernels.runtime.dispatch import read_table
+from tests.support import ROW_SUM, run_cell
+from workbench.declaring import fingerprint
 from workbench.tuning import Store
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -63,3 +65,12 @@ def test_an_export_replaces_an_entry_that_does_not_know_of_counting(tmp_path, ca
     table.write_text(table.read_text().replace('"counted": false, ', "", 1))
     assert "counted" not in table.read_text()
     assert sweep.export(table).read_text().count('"backend"') == 1
+
+
+def test_a_users_kernel_keeps_the_source_hash_that_their_tables_hold():
+    direct = "from serving_kernels import sum_reduce\ndef direct(x, out): sum_reduce(x, out=out)\n"
+    cell = run_cell(ROW_SUM + direct)
+    assert [fingerprint(cell["tiled"].function), fingerprint(cell["direct"])] == [
+        "94a2ea61224bad63",
+        "b04976644fbb73d4",
+    ]
