@@ -20,6 +20,7 @@ MODULES = ["workbench", *(f"serving_kernels{name}" for name in _KERNELS)]
 _HEADING = "# API reference\n\nGenerated from the docstrings by `python -m scripts.write_api`."
 _STYLE: ConfigDict = {"heading_level": 3, "members_order": "source", "summary": False, "show_bases": False}
 _STYLE |= {"show_root_full_path": False, "show_root_members_full_path": False, "show_object_full_path": False}
+_STYLE |= {"line_length": 10_000}  # or long signatures would be wrapped by whichever formatter is installed
 
 
 def public_objects() -> dict[str, list[griffe.Alias | griffe.Object]]:
