@@ -4,7 +4,7 @@ from types import MappingProxyType as _ReadOnly
 
 from .builtin_ops import BuiltinOps as _BuiltinOps
 from .checking import CheckReport, Mismatch, assert_close
-from .commands import assembly, audit, bench, check, compare_generations, compare_graphs, sweep, trace
+from .commands import adopt, assembly, audit, bench, check, compare_generations, compare_graphs, sweep, trace
 from .declaring import Impl, Op, Unsupported, grid, op
 from .disassembly import Assembly
 from .graph_bench import GenerationComparison, GraphComparison
@@ -39,6 +39,7 @@ __all__ = [
     "SweepFailed",
     "Trace",
     "Unsupported",
+    "adopt",
     "assembly",
     "assert_close",
     "audit",

@@ -21,14 +21,18 @@ from .runtime.dispatch import (
 from .runtime.files import write_atomically
 from .runtime.sizes import cdiv, span
 from .runtime.target import parse_arch
-from .runtime.torch_private import TorchDispatchMode, copy_each, spin_gpu
+from .runtime.torch_private import LightDispatchMode, TorchDispatchMode, copy_each, spin_gpu, version_counter
 from .runtime.triton import (
+    Autotuned,
     Bounds,
     Diversion,
+    NotInterpretable,
     OutOfBounds,
     Programs,
+    autotuning,
     await_previous_kernel,
     flattened,
+    kernel_line,
     launch_options,
     launches_to,
     unescaped,

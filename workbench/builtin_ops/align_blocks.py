@@ -37,6 +37,7 @@ align_blocks = op(
         {"tokens": 300, "experts": 40, "top_k": 1, "block_size": 1, "routing": "one expert"},
     ],
     cache="warm",  # the router has just written the ids
+    contiguous="rows",
     table_case=align.table_case,
 )(reference.align_blocks)
 

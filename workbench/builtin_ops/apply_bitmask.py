@@ -73,6 +73,7 @@ apply_bitmask = op(
     rtol=0,
     atol=0,
     nbytes=nbytes,
+    contiguous="rows",
     table_case=public.table_case,
 )(reference.apply_bitmask)
 

@@ -63,6 +63,7 @@ fused_reduce = op(
         {"tokens": 2, "top_k": 2, "hidden": 7, "absent": 1.0, "weighted": False, "dtype": torch.float16},
     ],
     nbytes=nbytes,
+    contiguous="rows",
     table_case=public.table_case,
 )(reference.fused_reduce)
 

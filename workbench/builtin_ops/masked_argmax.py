@@ -60,6 +60,7 @@ masked_argmax = op(
     compare=compare,
     nbytes=nbytes,
     eager=eager,
+    contiguous="rows",
     table_case=argmax.table_case,
 )(reference.masked_argmax)
 

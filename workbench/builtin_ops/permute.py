@@ -50,6 +50,7 @@ permute = op(
     compare=compare,
     nbytes=nbytes,
     repeatable=False,  # the unused rows keep what the allocator left in them
+    contiguous="rows",
     table_case=public.table_case,
 )(reference.permute)
 

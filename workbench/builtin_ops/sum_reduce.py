@@ -50,6 +50,7 @@ sum_reduce = op(
         {"tokens": 257, "top_k": 3, "hidden": 24, "scale": 0.5},  # one past a common tile, in both directions
     ],
     eager=eager,
+    contiguous="rows",
     table_case=reduce.table_case,
 )(reference.sum_reduce)
 

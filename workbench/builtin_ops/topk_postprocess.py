@@ -44,6 +44,7 @@ topk_postprocess = op(
     ],
     eager=eager,
     cache="warm",
+    contiguous="rows",
     table_case=postprocess.table_case,
 )(reference.topk_postprocess)
 

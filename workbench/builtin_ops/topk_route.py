@@ -104,6 +104,7 @@ topk_route = op(
     nbytes=nbytes,
     eager=eager,
     cache="warm",  # the gate's matrix product has just written the logits
+    contiguous="rows",
     table_case=route.table_case,
 )(reference.topk_route)
 

@@ -4,7 +4,7 @@ from ._check import TIMEOUT, check_case, compile_ahead, run_check, small_cases_i
 from ._checker import Checker
 from ._comparison import assert_close
 from ._expectation import Expectation
-from ._layouts import AS_GIVEN, LAYOUTS
+from ._layouts import LAYOUT_ADVICE, OTHER_LAYOUTS
 from ._mismatch import Mismatch
 from ._report import CheckReport, Outcome
 from ._sanitizer import find_sanitizer, require_sanitizer, run_sanitizer

@@ -1,16 +1,19 @@
 """Run a check from the parent process: every implementation on every case, up to the first mismatch."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..common import Progress
+from ..common import Progress, is_out_of_memory
 from ..declaring import Case, Config, Impl, plain
 from ..isolation import AnyWorker, CompilePool, WorkerLost, make_worker
 from ._checker import Checker
+from ._layouts import OTHER_LAYOUTS, TRANSPOSED
 from ._mismatch import Mismatch
 from ._report import CheckReport, Outcome
+from ._variants import Refused
 
 # Seconds. The limit is generous because it covers a first compile, and it is only there to end a kernel that hangs.
 TIMEOUT = 300.0
@@ -62,7 +65,9 @@ def run_check(
     thorough: bool,
     saved: dict[str, torch.Tensor] | None = None,
     timeout: float = TIMEOUT,
+    advise: bool = False,
 ) -> CheckReport:
+    """`advise` also looks for what is worth a note, but is no mismatch."""
     on_gpu = torch.cuda.is_available()
     with make_worker(Checker(impls, saved), isolate) as worker:
         machine = worker.call("machine")
@@ -98,4 +103,31 @@ def run_check(
                 # A kernel that passes in the interpreter must also compile.
                 if not impl.is_peer and (passed := with_status(impl, "passed")):
                     worker.call("compile", impl.name, passed[0], config)
-    return CheckReport(impls[0].op.name, machine.card, outcomes)
+        notes = [f"{outcome.impl}: {note}" for outcome in outcomes for note in outcome.notes]
+        for impl in impls:
+            if advise and not impl.is_peer and (passed := with_status(impl, "passed")):
+                notes += [f"{impl.name}: {note}" for note in _advice(worker, impl, passed, config)]
+    return CheckReport(impls[0].op.name, machine.card, outcomes, list(dict.fromkeys(notes)))
+
+
+def _advice(worker: AnyWorker, impl: Impl, cases: list[Case], config: Config) -> Iterator[str]:
+    """Each layout is a call of its own, since a kernel that does not expect it may take the worker down."""
+    with contextlib.suppress(Exception):  # a launcher may need its kernels' results, which compiling does not give
+        yield from worker.call("overflow_notes", impl.name, cases[0], config, timeout=TIMEOUT)
+    wrong, refused = [], []
+    layouts = [*(OTHER_LAYOUTS if impl.op._is_adopted else []), *([] if impl.op.contiguous == "rows" else [TRANSPOSED])]
+    for layout in layouts:
+        try:
+            any(worker.call("try_layout", impl.name, case, config, layout, timeout=TIMEOUT) for case in cases)
+        except Refused:
+            refused.append(layout)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            wrong.append(layout)
+            if isinstance(error, Mismatch) and error.out_of_bounds:
+                worker.discard()
+    if wrong:
+        yield f"It is wrong or crashes on {', '.join(wrong)}. Callers must not pass those."
+    if refused and impl.op._is_adopted:
+        yield f"It refuses {', '.join(refused)}."

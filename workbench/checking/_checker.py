@@ -2,21 +2,45 @@
 
 import contextlib
 import functools
+import re
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from serving_kernels import runtime
+from serving_kernels.tooling import NotInterpretable, autotuning, kernel_line
 
 from .. import declaring
-from ..common import DEFAULT_ARCH, Machine, this_machine
-from ..declaring import Case, Config, Impl, Inputs, TooLarge, Unsupported, label, make_inputs, plain
-from ._layouts import AS_GIVEN, LAYOUTS, GuardedInputs, meta_arguments
+from ..common import Machine, is_out_of_memory, this_arch, this_machine
+from ..declaring import (
+    Case,
+    Config,
+    Impl,
+    Inputs,
+    TooLarge,
+    Unsupported,
+    ZeroedAllocations,
+    chosen_config,
+    label,
+    make_inputs,
+    plain,
+)
+from ._autotuned import AutotunedRuns
+from ._layouts import AS_GIVEN, OTHER_LAYOUTS, GuardedInputs, changes_layout, meta_arguments
+from ._limits import overflow_notes, require_launchable
 from ._mismatch import Mismatch
 from ._report import Outcome
 from ._saved import with_saved
-from ._variants import CaseCheck, Launch
+from ._variants import CaseCheck, Launch, failing_line
+
+# What a launcher says or does when it expects a GPU, and the code that it is then inside.
+_NEEDS_GPU = re.compile(
+    r"is_cuda|torch\.cuda\.|not compiled with CUDA|no NVIDIA driver|active drivers|cuda device|on (a )?(CUDA|GPU)",
+    re.IGNORECASE,
+)
+_TOOLKIT = re.compile(r"/(torch|triton)/|/contextlib\.py")
 
 
 class Checker:
@@ -67,9 +91,9 @@ class Checker:
     def compile_inputs(self, case: Case, every_layout: bool) -> tuple[list[Inputs], dict[str, Config]]:
         """Return the inputs as meta tensors to compile for, once per layout, and each implementation's incumbent."""
         inputs = self.inputs(case)
-        layouts = LAYOUTS if every_layout else [AS_GIVEN]
+        layouts = [AS_GIVEN, *(n for n in OTHER_LAYOUTS if every_layout and changes_layout(self.op, inputs, n))]
         incumbents = {name: impl._incumbent(inputs) for name, impl in self.impls.items()}
-        return [meta_arguments(inputs, layout) for layout in layouts], incumbents
+        return [meta_arguments(self.op, inputs, layout) for layout in layouts], incumbents
 
     def launcher(self, name: str, case: Case, config: Config) -> tuple[Launch, Config]:
         """Return the launcher with its config applied, and that config. `config` overrides the incumbent."""
@@ -79,39 +103,91 @@ class Checker:
             self._launchers[name] = impl._launcher()
         return functools.partial(self._launchers[name], **config), config
 
+    def _checked_launcher(self, name: str, case: Case, config: Config) -> tuple[Launch, Config]:
+        launch, config = self.launcher(name, case, config)
+        adapter = self.impls[name].adapter
+        return launch if adapter is None else functools.partial(adapter, launch), config
+
     def check_case(self, name: str, case: Case, config: Config, thorough: bool, limited: bool = False) -> Outcome:
         """Check one config on one case. This raises Mismatch, or whatever the launcher raises."""
         impl, check = self.impls[name], self.for_case(case)
         outcome = functools.partial(Outcome, name, plain(case))
         if reason := impl._missing():
             return outcome("missing", reason)
-        launch, config = self.launcher(name, case, config)
-        if impl.adapter is not None:
-            launch = functools.partial(impl.adapter, launch)
+        launch, config = self._checked_launcher(name, case, config)
+        runs = AutotunedRuns(functools.partial(self._compiled, name, case, config))
         try:
-            check.run_as_given(impl, launch, limited)
-            refused = check.run_other_variants(impl, launch) if thorough else {}
-            return outcome("passed", refused=refused, interpreted=check.interpreted)
+            check.expected.uncompared = 0
+            runs.as_the_autotuner_chooses(lambda: check.run_as_given(impl, launch, limited))
+            notes = runs.with_other_configs(lambda: check.run_as_given(impl, launch)) if thorough else []
+            with runs.same_choice():
+                refused = check.run_other_variants(impl, launch) if thorough else {}
+            if count := check.expected.uncompared:
+                notes.append(f"It returns more values than the reference, so {count} of them went unchecked.")
+            if self.op._is_adopted and not (impl.is_peer or check.interpreted or torch.cuda.is_available()):
+                notes.append("It launched no Triton kernel on this CPU, so only its torch code was checked.")
+            return outcome("passed", refused=refused, interpreted=check.interpreted, notes=notes)
         except Unsupported as error:
             return outcome("unsupported", str(error))
         except TooLarge:
             return outcome("too large")
-        except runtime.NoGpuError as error:
-            if torch.cuda.is_available():
-                raise
-            if not self.compile(name, case, config):
-                return outcome("unsupported", str(error))
-            return outcome("compiled")
         except Mismatch as mismatch:
-            mismatch.impl, mismatch.case, mismatch.config = name, plain(case), plain(config)
+            mismatch.impl, mismatch.case, mismatch.config = name, plain(case), plain(config | runs.config)
             raise
         except Exception as error:
-            error.add_note(f"Raised by {name} on the case ({label(case)}) with the config ({label(config)}).")
+            if not torch.cuda.is_available() and (status := self._without_gpu(error, name, case, config)):
+                return outcome(*status)
+            where = f"on the case ({label(case)}) with the config ({label(config | runs.config)})"
+            error.add_note(f"Raised by {name} {where}.")
             raise
 
+    def _without_gpu(self, error: Exception, name: str, case: Case, config: Config) -> tuple[str, str] | None:
+        """The status and reason, if the error means only that this machine cannot run the launcher."""
+        if isinstance(error, runtime.NoGpuError):
+            reason = str(error) if isinstance(error, NotInterpretable) else ""
+            return ("compiled", reason) if self.compile(name, case, config) else ("unsupported", str(error))
+        if (line := kernel_line(error)) and not isinstance(error, AssertionError) and not is_out_of_memory(error):
+            with contextlib.suppress(Exception):  # if the compiler refuses it too, the kernel is at fault
+                if self.compile(name, case, config):
+                    return "compiled", f"the interpreter fails {line} ({type(error).__name__}: {error})"
+            return None
+        if _NEEDS_GPU.search(f"{error}\n{failing_line(error)}"):
+            outside = [
+                frame for frame in traceback.extract_tb(error.__traceback__) if not _TOOLKIT.search(frame.filename)
+            ]
+            return "unsupported", f"its launcher needs a GPU: {outside[-1].line}"
+        return None
+
+    def autotuned_config(self, name: str, case: Case, config: Config) -> Config:
+        """What the launcher's `triton.autotune` kernels choose on this GPU. Finding out runs it once."""
+        with autotuning() as launches:
+            self.launcher(name, case, config)[0](**self.inputs(case))
+        return chosen_config(launches)
+
+    def try_layout(self, name: str, case: Case, config: Config, layout: str) -> bool:
+        """Returns whether the case has a tensor to lay out so. This raises Mismatch or Refused."""
+        check = self.for_case(case)
+        if applies := changes_layout(self.op, check.inputs, layout):
+            launch = self._checked_launcher(name, case, config)[0]
+            runs = AutotunedRuns(functools.partial(self._compiled, name, case, config))
+            runs.as_the_autotuner_chooses(lambda: check.run(self.impls[name], launch, layout))
+        return applies
+
+    def overflow_notes(self, name: str, case: Case, config: Config) -> list[str]:
+        return list(overflow_notes(self._compile_first_that_fits(name, case, config)))
+
     def compile(self, name: str, case: Case, config: Config) -> int:
-        """Compile for the default architecture, and return the number of launches."""
+        """Compile without running, raise if a GPU could not launch the result, and return the number of launches."""
+        return len(self._compile_first_that_fits(name, case, config))
+
+    def _compile_first_that_fits(self, name: str, case: Case, config: Config) -> list[runtime.Compiled]:
+        compile_it = functools.partial(self._compiled, name, case, config)
+        return AutotunedRuns(compile_it).first_that_fits()
+
+    def _compiled(self, name: str, case: Case, config: Config) -> list[runtime.Compiled]:
         inputs = GuardedInputs(self.op, self.for_case(case).inputs, AS_GIVEN).inputs
-        with runtime.compile_only(DEFAULT_ARCH) as compiled, contextlib.suppress(Unsupported):
+        with runtime.compile_only(this_arch()) as compiled, contextlib.suppress(Unsupported), ZeroedAllocations():
             self.launcher(name, case, config)[0](**inputs)
-        return len(compiled)
+        if not torch.cuda.is_available():
+            require_launchable(compiled)
+        return compiled

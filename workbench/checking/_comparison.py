@@ -4,6 +4,7 @@ import torch
 
 from ..declaring import marker_value
 from ._mismatch import Mismatch, at_elements
+from ._rounding import NEAR_BOUNDARY, is_fp8
 
 # The error that fp32 arithmetic may make in a long sum or an approximate exp, relative to a typical element.
 _FP32_ERROR = 1e-5
@@ -23,15 +24,22 @@ def assert_close(
 ) -> None:
     """Raise `Mismatch` unless `got` equals `expected`, which may be of higher precision.
 
-    Integers, infinities and NaNs must match exactly. A float may be off by `rtol` of its value plus `atol`.
-    By default those are the epsilon of its dtype (at least 1e-5), and 1e-5 of a typical element of the row.
+    An element may be off by `rtol` of its value plus `atol`. Infinities and NaNs must match. By default integers must
+    be equal, fp8 must be correctly rounded, and for other floats `rtol` is the dtype's epsilon (at least 1e-5) and
+    `atol` is 1e-5 of a typical element of the row.
     """
     if got.shape != expected.shape:
         raise Mismatch(f"{name} has shape {list(got.shape)} but should have {list(expected.shape)}", output=name)
     raise_if_wrong(name, wrong_elements(got, expected, rtol, atol), got, expected)
 
 
+def comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch can neither compare fp8 nor promote it."""
+    return tensor.float() if is_fp8(tensor.dtype) else tensor
+
+
 def same_elements(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    got, expected = comparable(got), comparable(expected)
     return (got == expected) | (got.isnan() & expected.isnan())
 
 
@@ -41,7 +49,14 @@ def wrong_elements(
     if got.is_complex():
         return wrong_elements(torch.view_as_real(got), torch.view_as_real(expected), rtol, atol).any(-1)
     if not got.is_floating_point():
-        return got != expected
+        if not (rtol or atol):
+            return got != expected
+        return (got != expected) & (
+            (got.double() - expected).abs() > (atol or 0) + (rtol or 0) * expected.double().abs()
+        )
+    if is_fp8(got.dtype) and rtol is None and atol is None:
+        low, high = ((expected.double() * (1 + side * NEAR_BOUNDARY)).to(got.dtype) for side in (-1, 1))
+        return ~(same_elements(got, low) | same_elements(got, high))
     if got.numel() <= _MAX_ELEMENTS_AT_ONCE or got.shape[-1] < _MIN_ROW_LENGTH:
         return _wrong_floats(got, expected, rtol, atol)
     width = got.shape[-1]
@@ -50,16 +65,23 @@ def wrong_elements(
 
 
 def _wrong_floats(got: torch.Tensor, expected: torch.Tensor, rtol: float | None, atol: float | None) -> torch.Tensor:
-    wide, exact, limits = got.double(), expected.double(), torch.finfo(got.dtype)
-    arithmetic = _FP64_ERROR if got.dtype == torch.float64 else _FP32_ERROR
-    size = exact.nan_to_num(0, 0, 0).abs()
-    slack = _typical(size) * arithmetic + limits.tiny * max(limits.eps, limits.bits > 16) if atol is None else atol
-    bound = size * (max(limits.eps, arithmetic) if rtol is None else rtol) + slack
+    wide, exact = got.double(), expected.double()
+    bound = plain_bound(exact, got.dtype, rtol, atol)
     # The first test also accepts an infinity where the exact value overflows the dtype.
     return ~(same_elements(wide, exact.to(got.dtype).double()) | ((wide - exact).abs() <= bound))
 
 
-def _typical(size: torch.Tensor) -> torch.Tensor:
+def plain_bound(
+    exact: torch.Tensor, dtype: torch.dtype, rtol: float | None = None, atol: float | None = None
+) -> torch.Tensor:
+    """The error allowed to a kernel that computes in fp32 and rounds its result once or twice."""
+    limits, size = torch.finfo(dtype), exact.nan_to_num(0, 0, 0).abs()
+    arithmetic = _FP64_ERROR if dtype == torch.float64 else _FP32_ERROR
+    slack = typical(size) * arithmetic + limits.tiny * max(limits.eps, limits.bits > 16) if atol is None else atol
+    return size * (max(limits.eps, arithmetic) if rtol is None else rtol) + slack
+
+
+def typical(size: torch.Tensor) -> torch.Tensor:
     """The typical magnitude of each row's elements, which is the scale of the error that cancellation may cause.
 
     It is a geometric mean, so that an outlier does not loosen the tolerance of its neighbours. It leaves out the
@@ -70,27 +92,28 @@ def _typical(size: torch.Tensor) -> torch.Tensor:
         return size
     ordinary = (rows > 0) & (rows < 0.99 * rows.amax(-1, keepdim=True))
     logs = torch.where(ordinary, rows, 1).log_().sum(-1, keepdim=True) / ordinary.sum(-1, keepdim=True)
-    typical = 2 * logs.exp().nan_to_num(0)  # for normal data, about the standard deviation
-    return typical if rows is size else typical.squeeze()
+    magnitude = 2 * logs.exp().nan_to_num(0)  # for normal data, about the standard deviation
+    return magnitude if rows is size else magnitude.squeeze()
 
 
-def raise_if_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> None:
+def raise_if_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, cause: str = "") -> None:
+    """`cause` is given only if the wrong values themselves suggest none."""
     if wrong.any():
-        raise at_elements(name, wrong, got, expected, _hint(got[wrong], expected[wrong]))
+        hint = _hint(comparable(got)[wrong], comparable(expected)[wrong], got.dtype)
+        raise at_elements(name, wrong, got, expected, hint or cause)
 
 
-def _hint(got: torch.Tensor, expected: torch.Tensor) -> str:
+def _hint(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> str:
     for second in (False, True):
-        if got.dtype != torch.bool and same_elements(got, got.new_tensor(marker_value(got.dtype, second))).all():
+        marker = torch.tensor(marker_value(dtype, second), device=got.device).to(dtype)
+        if dtype != torch.bool and same_elements(got, marker).all():
             return (
                 ": they were never written (they still hold the marker that the check put there), "
                 "or were computed from unwritten memory"
             )
-    if got.is_floating_point() and len(got) > 3:
+    if got.is_floating_point() and not is_fp8(dtype) and len(got) > 3:
         ratios = got.double() / expected.double()
         factor = float(ratios.median())
         if abs(factor - 1) > 0.05 and ((ratios - factor).abs() <= 0.02 * abs(factor)).all():
             return f", each by a factor of about {factor:.3g}"
-    if got.is_floating_point() and (got.double() - expected).abs().max() < 1e-3 * expected.abs().max():
-        return ", all slightly; if the op is that ill-conditioned, give it a wider rtol or atol"
     return ""

@@ -1,8 +1,9 @@
 """Compute the reference's outputs for one set of inputs, and compare an implementation's outputs with them."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..common import bits, is_out_of_memory, map_distinct, tensors_in
 from ..declaring import Inputs, Op, marker_value
 from ._comparison import raise_if_wrong, same_elements, wrong_elements
 from ._mismatch import Mismatch
+from ._tolerance import Tolerance
 from ._top_k import TopKCalls
 
 Outputs = dict[str, torch.Tensor]
@@ -37,12 +39,26 @@ def _numbers_as_tensors(result: Any) -> Any:
     return result
 
 
-def _written(op: Op, inputs: Inputs) -> Outputs:
-    return {path: tensor for path, tensor in tensors_in(inputs).items() if op._writes(path)}
+def _written(op: Op, inputs: Inputs, with_scratch: bool = False) -> Outputs:
+    tensors = tensors_in(inputs).items()
+    return {path: tensor for path, tensor in tensors if op._writes(path) or (with_scratch and op._is_scratch(path))}
 
 
 def _widened(_: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def _copies(inputs: Inputs) -> Inputs:
+    return map_distinct(lambda _, tensor: tensor.detach().clone(), inputs)
+
+
+def _reference_outputs(op: Op, inputs: Inputs) -> Outputs:
+    written = _written(op, inputs)
+    return _returned(op.reference(**inputs), _written(op, inputs, with_scratch=True)) | written
+
+
+def _outputs_from_copies(op: Op, inputs: Inputs) -> Outputs:
+    return _reference_outputs(op, _copies(inputs))
 
 
 class Expectation:
@@ -50,10 +66,10 @@ class Expectation:
         self.op, self.inputs = op, inputs
         self.written = list(_written(op, inputs))
         self._check_no_overlap()
-        scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), inputs)
-        self.native = self._reference(scratch)
+        copies = _copies(inputs)
+        self.native = _reference_outputs(self.op, copies)
         self.returned = [name for name in self.native if name not in self.written]
-        self._check_writes_declared(scratch)
+        self._check_writes_declared(copies)
         if not self.native:
             raise ValueError(f"{op.name} returns no tensor and writes none: list its outputs in writes=[...]")
 
@@ -62,13 +78,14 @@ class Expectation:
         self.precise = self.native
         self._top_k = TopKCalls()
         with contextlib.suppress(RuntimeError, TypeError), self._top_k:  # the reference may not accept float64
-            wide = self._reference(map_distinct(_widened, inputs))
+            wide = _reference_outputs(self.op, map_distinct(_widened, inputs))
             if {k: t.shape for k, t in wide.items()} == {k: t.shape for k, t in self.native.items()}:
                 self.precise = wide
-
-    def _reference(self, inputs: Inputs) -> Outputs:
-        written = _written(self.op, inputs)
-        return _returned(self.op.reference(**inputs), written) | written
+        for option in (op.rtol, op.atol):
+            if isinstance(option, Mapping) and (unknown := option.keys() - self.native.keys()):
+                raise ValueError(f"a tolerance names {min(unknown)!r}, but the outputs are: {', '.join(self.native)}")
+        self._tolerance = Tolerance(op, inputs, functools.partial(_outputs_from_copies, op, inputs), self.native)
+        self.uncompared = 0  # how many more tensors an adopted launcher returned than its reference
 
     def _check_no_overlap(self) -> None:
         """The check gives each tensor its own memory, which would hide the effect of an overlap."""
@@ -84,20 +101,20 @@ class Expectation:
 
     def _check_writes_declared(self, after: Inputs) -> None:
         before = tensors_in(self.inputs)
-        outputs = {id(before[name]) for name in self.written}
+        outputs = set(map(id, _written(self.op, self.inputs, with_scratch=True).values()))
         for path, tensor in tensors_in(after).items():
             if id(before[path]) not in outputs and not torch.equal(bits(tensor), bits(before[path].detach())):
                 raise ValueError(f"the reference of {self.op.name} changes {path}, so add it to writes=[...]")
 
     def _ignores_contents(self, name: str) -> bool:
         for second in (False, True):
-            scratch = map_distinct(lambda _, tensor: tensor.detach().clone(), self.inputs)
-            tensor = tensors_in(scratch)[name]
+            copies = _copies(self.inputs)
+            tensor = tensors_in(copies)[name]
             if not tensor.is_floating_point() and not _holds_one_value(tensor):
                 return False  # it may hold indices, and the marker would send the reference out of bounds
             tensor.fill_(marker_value(tensor.dtype, second))
             try:
-                outputs = self._reference(scratch)
+                outputs = _reference_outputs(self.op, copies)
             except (RuntimeError, IndexError) as error:
                 if is_out_of_memory(error):  # or the check would silently go on without markers
                     raise
@@ -108,13 +125,17 @@ class Expectation:
 
     def mark_outputs(self, inputs: Inputs, second: bool = False) -> None:
         tensors = tensors_in(inputs)
-        for name in self.overwritten:
+        for name in [*self.overwritten, *filter(self.op._is_scratch, tensors)]:
             tensors[name].fill_(marker_value(tensors[name].dtype, second))
 
     def outputs(self, inputs: Inputs, result: Any) -> Outputs:
         """Collect an implementation's outputs under the reference's names. A plain tuple may replace a named one."""
         written = _written(self.op, inputs)
-        returned = _returned(result, written) if self.returned else {}
+        returned = _returned(result, _written(self.op, inputs, with_scratch=True)) if self.returned else {}
+        if self.op._is_adopted and len(returned) > len(self.returned):
+            self.uncompared = len(returned) - len(self.returned)
+            named = [name for name in self.returned if name in returned and not name.startswith("result")]
+            returned = {name: returned[name] for name in named or list(returned)[: len(self.returned)]}
         if len(returned) != len(self.returned):
             raise Mismatch(f"it returned {len(returned)} tensors, but the reference returns {len(self.returned)}")
         if returned.keys() != set(self.returned):
@@ -130,13 +151,24 @@ class Expectation:
             self._compare_with(self.op.compare, got)
             return
         for name, native in self.native.items():
-            differs = ~same_elements(got[name], native)
-            if differs.any():
-                precise = self.precise[name]
-                wrong = differs & wrong_elements(got[name], precise, self.op.rtol, self.op.atol)
-                if not native.is_floating_point():
-                    wrong &= ~self._top_k.equivalent(got[name], precise)
-                raise_if_wrong(name, wrong, got[name], precise)
+            if (differs := ~same_elements(got[name], native)).any():
+                self._verify_output(name, got[name], differs)
+
+    def _verify_output(self, name: str, got: torch.Tensor, differs: torch.Tensor) -> None:
+        precise = self.precise[name]
+        is_integer = not (got.is_floating_point() or got.is_complex())
+        if is_integer:
+            differs &= ~self._top_k.equivalent(got, precise)
+        # Wide integers are usually indices, to which a tolerance that was meant for the floats must not apply.
+        is_index = is_integer and (got.itemsize > 2 or got.dtype == torch.bool)
+        rtol, atol = (
+            option.get(name) if isinstance(option, Mapping) else None if is_index else option
+            for option in (self.op.rtol, self.op.atol)
+        )
+        if rtol is None and atol is None and not got.is_complex():
+            self._tolerance.verify(name, got, precise, differs)
+        else:
+            raise_if_wrong(name, differs & wrong_elements(got, precise, rtol, atol), got, precise)
 
     def _compare_with(self, compare: Callable[..., Any], got: Outputs) -> None:
         try:

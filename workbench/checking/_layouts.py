@@ -20,12 +20,18 @@ LAYOUTS: dict[str, tuple[Callable[[int], int], int]] = {
     "odd row strides": (lambda n: 2 * n + 1, 0),
     "misaligned storage": (lambda n: 0, 1),
 }
+OTHER_LAYOUTS = [name for name in LAYOUTS if name != AS_GIVEN]
+# Most kernels assume that a row is contiguous, so a wrong result in this layout is only ever a note.
+TRANSPOSED = "transposed inputs"
+LAYOUT_ADVICE = "Handle this layout too, refuse it by raising ValueError, or declare the op with contiguous=True."
 _GUARD_ELEMENTS = 4096  # on either side of a tensor; a multiple of any alignment
 
 
 def _geometry(tensor: torch.Tensor, layout: str, position: int) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    padding, shift = LAYOUTS[layout]
+    padding, shift = LAYOUTS.get(layout, LAYOUTS[AS_GIVEN])
     shape, strides = tuple(tensor.shape), tensor.stride()
+    if layout == TRANSPOSED and _can_transpose(tensor):
+        strides = (*strides[:-2], 1, shape[-2])
     if padding(position) and tensor.dim() > 1 and tensor.is_contiguous():
         steps = [1]
         for size in reversed(shape[1:]):
@@ -34,10 +40,28 @@ def _geometry(tensor: torch.Tensor, layout: str, position: int) -> tuple[tuple[i
     return shape, strides, _GUARD_ELEMENTS + int(tensor.storage_offset()) % 256 + shift
 
 
-def meta_arguments(inputs: Inputs, layout: str) -> Inputs:
+def _can_transpose(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 1 and min(tensor.shape[-2:]) > 1 and tensor.is_contiguous()
+
+
+def _layout_of(op: Op, path: str, layout: str) -> str:
+    is_fixed = op._keeps_layout(path) or op._is_scratch(path)
+    return AS_GIVEN if is_fixed or (layout == TRANSPOSED and (op._writes(path) or op.contiguous == "rows")) else layout
+
+
+def changes_layout(op: Op, inputs: Inputs, layout: str) -> bool:
+    tensors = [tensor for path, tensor in tensors_in(inputs).items() if _layout_of(op, path, layout) == layout]
+    return any(map(_can_transpose, tensors)) if layout == TRANSPOSED else bool(tensors)
+
+
+def meta_arguments(op: Op, inputs: Inputs, layout: str) -> Inputs:
     """Make meta tensors for which a launcher compiles the same code as for `GuardedInputs` in that layout."""
     positions = itertools.count()
-    return map_distinct(lambda _, t: meta_tensor(*_geometry(t, layout, next(positions)), t.dtype), inputs)
+
+    def on_meta(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        return meta_tensor(*_geometry(tensor, _layout_of(op, path, layout), next(positions)), tensor.dtype)
+
+    return map_distinct(on_meta, inputs)
 
 
 class _Buffer:
@@ -61,7 +85,7 @@ class _Buffer:
             changed = changed.any(-1)
         inside = changed.as_strided(*self.geometry)
         if not self.written and inside.any():
-            hint = ": this input was changed, but is not in the op's `writes`"
+            hint = ": this input was changed, but the reference does not write it and it is not in the op's `scratch`"
             original = before.flatten().view(self.memory.dtype).as_strided(*self.geometry)
             raise at_elements(name, inside, self.tensor, original, hint)
         inside.fill_(False)
@@ -79,10 +103,14 @@ class GuardedInputs:
     def __init__(self, op: Op, inputs: Inputs, layout: str) -> None:
         self._buffers: dict[str, _Buffer] = {}
         self._before: dict[str, torch.Tensor] = {}
-        written = {id(tensor) for path, tensor in tensors_in(inputs).items() if op._writes(path)}
+        written = {
+            id(tensor) for path, tensor in tensors_in(inputs).items() if op._writes(path) or op._is_scratch(path)
+        }
 
         def place(path: str, tensor: torch.Tensor) -> torch.Tensor:
-            self._buffers[path] = _Buffer(tensor, layout, len(self._buffers), id(tensor) in written)
+            self._buffers[path] = _Buffer(
+                tensor, _layout_of(op, path, layout), len(self._buffers), id(tensor) in written
+            )
             return self._buffers[path].tensor
 
         self.inputs: Inputs = map_distinct(place, inputs)

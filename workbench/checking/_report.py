@@ -10,8 +10,8 @@ from ..common import Displayable
 class Outcome:
     """What happened to one implementation on one case.
 
-    `status` is "passed", "compiled" (CUDA without a GPU), "unsupported", "too large" or "missing". `refused` maps each
-    variant that the implementation declined, such as "padded rows", to its reason.
+    `status` is "passed", "compiled" (it needs a GPU to run), "unsupported", "too large" or "missing". `refused` maps
+    each variant that the implementation declined, such as "padded rows", to its reason.
     """
 
     impl: str
@@ -20,16 +20,23 @@ class Outcome:
     reason: str = ""
     refused: dict[str, str] = field(default_factory=dict)
     interpreted: bool = False
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, repr=False)
 class CheckReport(Displayable):
-    """The result of `check`: an outcome per implementation and case. `card` is the GPU's name, or None on a CPU."""
+    """The result of `check`: an outcome per implementation and case. `card` is the GPU's name, or None on a CPU.
+
+    It is true in an `assert` only if something ran.
+    """
 
     op: str
     card: str | None
     outcomes: list[Outcome]
     notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.passed > 0
 
     @property
     def passed(self) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 
 from serving_kernels import runtime
 from serving_kernels.graphs import CaptureError
+from serving_kernels.tooling import kernel_line
 
 from ..common import bits, capture, is_out_of_memory, keep_gpu_busy, map_tensors, side_stream, tensors_in
 from ..declaring import Impl, Inputs, MarkedAllocations, Op, TooLarge, Unsupported
 from ._expectation import Expectation, Outputs
-from ._layouts import AS_GIVEN, LAYOUTS, GuardedInputs
+from ._layouts import AS_GIVEN, OTHER_LAYOUTS, GuardedInputs, changes_layout
 from ._mismatch import Mismatch, at_elements
 
 Launch = Callable[..., Any]
@@ -23,11 +25,23 @@ Launch = Callable[..., Any]
 _MAX_PROGRAMS = 128
 
 
-def is_refusal(error: Exception) -> bool:
-    """Whether the error is a deliberate rejection of the arguments, rather than a crash or a compile error."""
-    if isinstance(error, (Mismatch, runtime.NoGpuError, runtime.CompileError)) or "CUDA error" in str(error):
+class Refused(Exception):
+    """The launcher rejected its arguments on purpose."""
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether a launcher's error is a deliberate rejection of the arguments, rather than a crash or a compile error."""
+    if isinstance(error, (runtime.NoGpuError, runtime.CompileError)) or "CUDA error" in str(error):
         return False
-    return isinstance(error, (ValueError, TypeError, AssertionError, RuntimeError)) and bool(str(error))
+    if is_out_of_memory(error) or kernel_line(error):
+        return False
+    return isinstance(error, AssertionError) or (
+        isinstance(error, (ValueError, TypeError, RuntimeError)) and bool(str(error))
+    )
+
+
+def failing_line(error: BaseException) -> str:
+    return traceback.extract_tb(error.__traceback__)[-1].line or ""
 
 
 @contextlib.contextmanager
@@ -51,9 +65,9 @@ class CaseCheck:
         """Run twice in the given layout, with different markers. With `limited`, a large grid raises TooLarge."""
         self.interpreted = False
         with _variant(AS_GIVEN):
-            first = self._run(impl, launch, AS_GIVEN, limited=limited)
+            first = self.run(impl, launch, AS_GIVEN, limited=limited)
         with _variant("second run"):
-            second = self._run(impl, launch, AS_GIVEN, second=True)
+            second = self.run(impl, launch, AS_GIVEN, second=True)
             for name, tensor in second.items():
                 if self.op.repeatable and not torch.equal(bits(tensor), bits(first[name])):
                     differs = (bits(tensor) != bits(first[name])).reshape(*tensor.shape, -1).any(-1)
@@ -63,7 +77,8 @@ class CaseCheck:
     def run_other_variants(self, impl: Impl, launch: Launch) -> dict[str, str]:
         """Run in the other layouts and, on a GPU, on a side stream and in a graph. Return the refusals by variant."""
         variants: dict[str, Callable[[], object]]
-        variants = {name: functools.partial(self._run, impl, launch, name) for name in LAYOUTS if name != AS_GIVEN}
+        layouts = [] if self.op._is_adopted else [n for n in OTHER_LAYOUTS if changes_layout(self.op, self.inputs, n)]
+        variants = {name: functools.partial(self.run, impl, launch, name) for name in layouts}
         if any(tensor.is_cuda for tensor in tensors_in(self.inputs).values()):
             variants["side stream"] = functools.partial(self._on_side_stream, launch)
             variants["graph replay"] = functools.partial(self._replayed, launch)
@@ -73,14 +88,13 @@ class CaseCheck:
                 with _variant(name):
                     run()
             except Exception as error:
-                declined = is_refusal(error) if name in LAYOUTS else isinstance(error, (CaptureError, Unsupported))
-                if not declined or is_out_of_memory(error):
+                if not isinstance(error, (Refused, CaptureError, Unsupported)) or is_out_of_memory(error):
                     error.add_note(f"This happened in the run with {name}.")
                     raise
                 refused[name] = str(error).partition("\n")[0]
         return refused
 
-    def _run(self, impl: Impl, launch: Launch, layout: str, second: bool = False, limited: bool = False) -> Outputs:
+    def run(self, impl: Impl, launch: Launch, layout: str, second: bool = False, limited: bool = False) -> Outputs:
         guarded = GuardedInputs(self.op, self.inputs, layout)
         self.expected.mark_outputs(guarded.inputs, second)
         guarded.snapshot()
@@ -89,9 +103,11 @@ class CaseCheck:
         try:
             with runtime.interpret(functools.partial(self._note_launch, limited)), allocations:
                 result = launch(**guarded.inputs)
-        except IndexError as error:
-            if str(error).startswith("out of bounds"):
+        except Exception as error:  # only the launcher's own errors come here, so none of ours counts as a refusal
+            if isinstance(error, IndexError) and str(error).startswith("out of bounds"):
                 raise Mismatch(str(error), out_of_bounds=True) from error
+            if layout != AS_GIVEN and _is_refusal(error):
+                raise Refused(str(error) or failing_line(error)) from error
             raise
         return self._verified(guarded, result)
 
@@ -110,8 +126,13 @@ class CaseCheck:
         """Make buffers that hold different data until `_load_real_data` is called."""
         guarded, other = GuardedInputs(self.op, self.inputs, AS_GIVEN), self._other_inputs()
         if _captured_state(other) == _captured_state(self.inputs):
-            guarded.fill(other)
+            guarded.fill(map_tensors(self._unlike_the_real_data, other))
         return guarded
+
+    def _unlike_the_real_data(self, path: str, tensor: torch.Tensor) -> torch.Tensor:
+        """An example is the same for every seed, so its floats are rotated. Its integers may be indices, and stay."""
+        is_same = tensor.is_floating_point() and torch.equal(bits(tensor), bits(tensors_in(self.inputs)[path]))
+        return bits(tensor).roll(1).view(tensor.dtype) if is_same and tensor.dim() else tensor
 
     def _load_real_data(self, guarded: GuardedInputs) -> None:
         guarded.fill(self.inputs)

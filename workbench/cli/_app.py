@@ -93,8 +93,8 @@ def check(
     if several := [name for name, values in settings.items() if len(values) > 1]:
         raise ValueError(f"--config gives {several[0]} several values, but a check takes one")
     chosen = {name: values[0] for name, values in settings.items()}
-    is_wrong = False
-    for _, targets, narrow in selections(ops, file, impl, case, model):
+    is_wrong = has_error = False
+    for op, targets, narrow in (selected := selections(ops, file, impl, case, model)):
         try:
             report = commands.check(*targets, config=chosen, tensors=tensors, sanitize=sanitize and tool, **narrow)
             print(report, flush=True)
@@ -102,7 +102,13 @@ def check(
         except Mismatch as mismatch:
             print(mismatch, flush=True)
             is_wrong = True
-    raise typer.Exit(is_wrong)
+        except Exception as error:
+            if len(selected) == 1:
+                raise
+            print(f"{op.name} could not be checked: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+            print(*getattr(error, "__notes__", [])[:1], file=sys.stderr, flush=True)
+            has_error = True
+    raise typer.Exit(1 if is_wrong else 2 * has_error)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The functions that a notebook calls. Each resolves its arguments, calls a lower layer and shows progress."""
 
+from ._adopt import adopt
 from ._assembly import assembly
 from ._bench import bench
 from ._check import check

@@ -1,15 +1,18 @@
 """`wb.assembly`: show the code that a call's kernels compile to."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from serving_kernels import runtime
-from serving_kernels.tooling import parse_arch
+from serving_kernels.tooling import autotuning, parse_arch
 
-from ..common import this_arch
-from ..declaring import Config, Impl, Op, only_impl, parameters_of
+from ..checking import TIMEOUT, Checker
+from ..common import tensors_in, this_arch
+from ..declaring import Case, Config, Impl, Op, chosen_config, only_impl, parameters_of
 from ..disassembly import Assembly, assemble, read_assembly
+from ..isolation import gpu_lock, make_worker
 from ..model_shapes import cases_of
 
 
@@ -25,6 +28,8 @@ def assembly(
 
     `target` is an implementation, or any launcher followed by its own arguments. For an implementation,
     keywords set config parameters or narrow the cases as in `check`, and the first case left is compiled.
+    A `triton.autotune` kernel shows the config that it chooses on this GPU, or without a GPU, the first config that
+    pruning leaves.
 
     config: launcher arguments to use in place of the incumbent's.
     arch: such as "sm_80"; by default this GPU's, or sm_90.
@@ -39,12 +44,25 @@ def assembly(
         target = only_impl(target)
     if isinstance(target, Impl) and not args:
         _move_config(target, case, config)
-        return assemble(target, cases_of(target.op, target.op.checks, case)[0], config, arch)
+        first_case = cases_of(target.op, target.op.checks, case)[0]
+        return assemble(target, first_case, config, arch, functools.partial(_autotuned, target, first_case, config))
+    if isinstance(target, runtime.CudaKernel):
+        raise TypeError(
+            f"{target.name} needs a launch: write wb.assembly({target.name}.launch, grid, block, arguments...)"
+        )
     if not callable(target) or hasattr(target, "warmup"):  # a bare Triton kernel can be called only from another kernel
         raise TypeError(f"target is {target!r} but must be an implementation, or a function that launches kernels")
-    with runtime.compile_only(arch) as compiled:
+    with runtime.compile_only(arch) as compiled, autotuning() as launches:
         target(*args, **case, **config)
-    return read_assembly(_name(target), arch, {}, config, compiled)
+    # Keywords such as a CUDA launch's `defines` tell two compilations apart, so a diff can name them.
+    given = {name: value for name, value in (case | config).items() if name != "defines" and not tensors_in([value])}
+    defines = (case | config).get("defines") or {}
+    return read_assembly(_name(target), arch, {}, given | dict(defines) | chosen_config(launches), compiled)
+
+
+def _autotuned(impl: Impl, case: Case, config: Config) -> Config:
+    with gpu_lock(), make_worker(Checker([impl]), True) as worker:
+        return worker.call("autotuned_config", impl.name, case, config, timeout=TIMEOUT)
 
 
 def _name(launcher: Callable[..., Any]) -> str:

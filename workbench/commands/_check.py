@@ -32,7 +32,7 @@ def check(
         `top_k`, `hidden` and `vocab` that the cases have and no keyword gives, and a built-in op's router.
     config: launcher arguments to use in place of the incumbent's.
     tensors: a safetensors file whose tensors replace the same-named arguments of the first case.
-    thorough: False leaves out the other layouts, the side stream and the graph replay.
+    thorough: False leaves out the other layouts and autotune configs, the side stream and the graph replay.
     sanitize: True, or the name of a tool, to also run the cases under compute-sanitizer.
     isolate: whether to run in a worker process. The default is True on a GPU and False on a CPU.
     """
@@ -51,9 +51,11 @@ def check(
         require_sanitizer(tool)
     isolate = torch.cuda.is_available() if isolate is None else isolate
     with gpu_lock(), progress_bar(f"checking {op.name}") as progress:
-        report = run_check(impls, cases, config, progress, isolate=isolate, thorough=thorough, saved=saved)
+        report = run_check(
+            impls, cases, config, progress, isolate=isolate, thorough=thorough, saved=saved, advise=thorough
+        )
     if tool:
         with gpu_lock():
             run_sanitizer(Checker(impls, saved), cases, config, tool)
         notes.append(f"compute-sanitizer ({tool}) found nothing.")
-    return dataclasses.replace(report, notes=notes)
+    return dataclasses.replace(report, notes=[*report.notes, *notes])

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from serving_kernels.tooling import arguments as argument
+from serving_kernels.tooling import autotuning
 
 from ..common import copies_on
-from ..declaring import Impl, Inputs, Op, TooLarge, label, make_inputs, only_impl
+from ..declaring import Impl, Inputs, Op, TooLarge, chosen_config, label, make_inputs, only_impl
 from ..model_shapes import cases_of
 from ..stepping import Trace, trace_call
 
@@ -30,7 +31,7 @@ def trace(
     `target` is an implementation, and other keywords then choose its case and config. Or it is any function that
     launches kernels, `kernel[grid]` included, followed by its arguments, which are copied and so left unchanged.
 
-    program: its index in the grid. By default the first that fails or reaches `max_steps`, or else program 0.
+    program: its index in the grid, where -1 is the last. By default one that fails or reaches `max_steps`, or else 0.
     launch: which launch, by its index or its kernel's name. The launches before it run in full.
     config: launcher arguments to use in place of the defaults.
     max_steps: the trace is cut after this many statements.
@@ -38,20 +39,22 @@ def trace(
     index, max_steps = _index(program), argument.integer("max_steps", max_steps, 1)
     if not isinstance(launch, str):
         launch = argument.integer("launch", launch, 0)
-    config, notes = dict(config or {}), []
+    config, shown = dict(config or {}), None
     if isinstance(target, (Op, Impl)):
         if args:
             raise TypeError(f"{target.name} takes its inputs from a case; to pass your own, trace its .function")
         impl = only_impl(target, preferred="triton")
         config = {name: keywords.pop(name) for name in impl.space if name in keywords} | config
         function, (case, keywords) = impl.function, _inputs(impl.op, keywords)
-        notes.append(label(case | impl.defaults | config))
+        shown = case | impl.defaults
     else:
         function = _launcher(target)
 
     own_args, own_keywords = copies_on("cpu", (args, keywords))
-    result = trace_call(lambda: function(*own_args, **own_keywords, **config), launch, index, max_steps)
-    return dataclasses.replace(result, notes=(*filter(None, notes), *result.notes))
+    with autotuning() as launches:
+        result = trace_call(lambda: function(*own_args, **own_keywords, **config), launch, index, max_steps)
+    setting = label(({} if shown is None else shown | config) | chosen_config(launches))
+    return dataclasses.replace(result, notes=(*filter(None, [setting]), *result.notes))
 
 
 def _index(program: Any) -> tuple[int, ...] | None:
@@ -60,7 +63,9 @@ def _index(program: Any) -> tuple[int, ...] | None:
     axes = tuple(program) if isinstance(program, (tuple, list)) else (program,)
     if not 1 <= len(axes) <= 3:
         raise ValueError(f"program has {len(axes)} axes but must have 1 to 3")
-    return (*(argument.integer("program", axis, 0) for axis in axes), 0, 0)[:3]
+    if program == -1:
+        return -1, -1, -1
+    return (*(argument.integer("program", axis, -(2**31)) for axis in axes), 0, 0)[:3]
 
 
 def _launcher(target: Any) -> Callable[..., Any]:

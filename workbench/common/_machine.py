@@ -1,5 +1,6 @@
 """The GPU and the library versions that a result was measured with."""
 
+import contextlib
 import datetime
 import importlib.metadata
 from dataclasses import dataclass
@@ -35,11 +36,9 @@ def this_arch() -> str:
 def this_machine() -> Machine:
     import triton
 
-    versions = {
-        "torch": str(torch.__version__),
-        "triton": triton.__version__,
-        "NVRTC": compiler_version().split()[1].rstrip(","),
-    }
+    versions = {"torch": str(torch.__version__), "triton": triton.__version__}
+    with contextlib.suppress(ImportError, RuntimeError):  # Triton kernels need no NVRTC
+        versions["NVRTC"] = compiler_version().split()[1].rstrip(",")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     return Machine(gpu, this_arch(), versions, datetime.date.today().isoformat())
 

@@ -78,7 +78,9 @@ def is_source_of(impl: Impl, source: str) -> bool:
 
 
 def specification_of(op: Op) -> tuple[Any, ...]:
-    return op.reference, op.inputs, op.compare, op.writes, op.repeatable, op.rtol, op.atol
+    """Everything that a verdict depends on, besides the implementation."""
+    contract = op.writes, op.scratch, op.contiguous, op.repeatable, op._is_adopted
+    return op.reference, op.inputs, op.compare, contract, op.rtol, op.atol, op.allow_tf32, op.allow_fp8_accumulation
 
 
 def digest(parts: Iterable[str]) -> str:
@@ -140,6 +142,7 @@ class Walk:
             yield from self.parts(value.reference if isinstance(value, Op) else value.function)
         elif isinstance(value, CudaKernel):
             yield from self.parts([value.source, value.name, value._headers, value._options])
+            yield from filter(None, [value._included])
         elif isinstance(value, functools.partial):
             yield from self.parts([value.func, value.args, value.keywords])
         elif isinstance(value, types.MethodType):
@@ -157,7 +160,7 @@ class Walk:
         elif isinstance(value, type):
             yield value.__qualname__
             yield from self.parts([member for name, member in vars(value).items() if _is_user_defined(name, member)])
-        elif kind.__module__.startswith("triton."):
+        elif any(base.__module__.startswith("triton.") for base in kind.__mro__):
             yield from self._triton_parts(value)
         elif hasattr(value, "__wrapped__"):
             yield from self.parts(value.__wrapped__)

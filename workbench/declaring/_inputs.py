@@ -52,6 +52,14 @@ class MarkedAllocations(TorchFunctionMode):
         return result.fill_(marker_value(result.dtype, self._second)) if func in _UNINITIALISED else result
 
 
+class ZeroedAllocations(TorchFunctionMode):
+    """For a launcher whose kernels do not run. It may go on to use their results as indices, and 0 is the safest."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.zero_() if func in _UNINITIALISED else result
+
+
 @contextlib.contextmanager
 def seeded(seed: int, on: torch.device) -> Iterator[None]:
     """Seed Python, NumPy and torch, and restore the notebook's own random states afterwards."""
@@ -75,9 +83,11 @@ def make_inputs(op: Op, case: Case, seed: int = 0, max_elements: int | None = No
         inputs = op.inputs(**case)
     if not isinstance(inputs, dict):
         raise TypeError(f"the inputs function of {op.name} returned {type(inputs).__name__} but must return a dict")
-    for name in op.writes:
-        if name.partition(".")[0].partition("[")[0] not in inputs:
-            raise ValueError(f"{op.name} writes {name!r}, but its inputs are: {', '.join(inputs)}")
+    fixed = op.contiguous if isinstance(op.contiguous, tuple) else ()
+    for option, names in (("writes", op.writes), ("has the scratch", op.scratch), ("needs a contiguous", fixed)):
+        for name in names:
+            if name.partition(".")[0].partition("[")[0] not in inputs:
+                raise ValueError(f"{op.name} {option} {name!r}, but its inputs are: {', '.join(inputs)}")
     if max_elements is not None and any(t.numel() > max_elements for t in tensors_in(inputs).values()):
         raise TooLarge
     # `inputs` may return tensors that the notebook holds. A deep copy keeps their strides and aliasing.

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import numbers
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -19,6 +20,10 @@ from ._cases import Case, Config, completed, distinct
 
 Function = Callable[..., Any]
 Inputs = dict[str, Any]
+Tolerance = float | Mapping[str, float] | None
+
+# The default of a config parameter that `triton.autotune` chooses unless it is given.
+AUTOTUNED = Ellipsis
 
 
 class Unsupported(ValueError):
@@ -38,6 +43,7 @@ class Impl:
     requires: str | None = None
     is_compiled: bool = False
     adapter: Function | None = None
+    configs: Sequence[Config] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         on_cpu = any(t.is_cpu for t in tensors_in([args, kwargs]).values())
@@ -51,7 +57,7 @@ class Impl:
     def defaults(self) -> Config:
         """The default value of each swept config parameter, from the launcher's signature."""
         parameters = inspect.signature(self.function).parameters
-        return {name: parameters[name].default for name in self.space}
+        return {name: parameters[name].default for name in self.space if parameters[name].default is not AUTOTUNED}
 
     def _missing(self) -> str | None:
         """The reason why this peer cannot be imported, or None."""
@@ -114,13 +120,18 @@ class Op:
     checks: list[Case]
     writes: tuple[str, ...]
     compare: Function | None
-    rtol: float | None
-    atol: float | None
+    rtol: Tolerance
+    atol: Tolerance
     nbytes: Callable[..., int] | None
     table_case: Callable[..., dict[str, Any]] | None
     cache: str
     repeatable: bool
     impls: dict[str, Impl] = field(default_factory=dict)
+    contiguous: bool | str | tuple[str, ...] = False
+    scratch: tuple[str, ...] = ()
+    allow_tf32: bool = False
+    allow_fp8_accumulation: bool = False
+    _is_adopted: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.reference(*args, **kwargs)
@@ -147,17 +158,23 @@ class Op:
         *,
         name: str | None = None,
         where: Function | None = None,
+        configs: Sequence[Mapping[str, Any]] | None = None,
         **space: Any,
     ) -> Any:
         """Add the decorated launcher as an implementation, in place of any with the same name.
 
         The launcher takes the reference's arguments. Each keyword in `space` lists the values to sweep for one of the
         launcher's own keyword arguments, whose default is the incumbent. `where` takes any of those and of the case's
-        parameters by name, and says whether to try that config.
+        parameters by name, and says whether to try that config. `configs` lists whole configs, as dicts, in place of
+        the product of their values. Each is combined with the values of any other keyword.
         """
 
         def add(function: Function) -> Impl:
             impl = Impl(self, name or function.__name__, function, where=where)
+            if configs is not None and "configs" in inspect.signature(function).parameters:
+                impl = with_space(impl, {"configs": configs})  # the launcher's own parameter of that name
+            elif configs is not None:
+                impl = with_configs(impl, configs)
             self.impls[impl.name] = impl = with_space(impl, space)
             return impl
 
@@ -187,7 +204,27 @@ class Op:
         return add if function is None else add(function)
 
     def _writes(self, path: str) -> bool:
-        return any(re.match(rf"{re.escape(name)}($|[.\[])", path) for name in self.writes)
+        """Whether the tensor at this path is an output."""
+        return _is_among(path, self.writes) and not self._is_scratch(path)
+
+    def _is_scratch(self, path: str) -> bool:
+        return _is_among(path, self.scratch)
+
+    def _keeps_layout(self, path: str) -> bool:
+        """Whether the tensor's layout is part of the op's contract."""
+        return self.contiguous is True or (isinstance(self.contiguous, tuple) and _is_among(path, self.contiguous))
+
+
+def _is_among(path: str, names: Iterable[str]) -> bool:
+    return any(re.match(rf"{re.escape(name)}($|[.\[])", path) for name in names)
+
+
+def with_configs(impl: Impl, configs: Sequence[Mapping[str, Any]]) -> Impl:
+    if isinstance(configs, Mapping) or not configs or not all(isinstance(config, Mapping) for config in configs):
+        raise TypeError(f"configs is {configs!r} but must be a list of dicts, such as [dict(BM=64, BN=64)]")
+    names = dict.fromkeys(name for config in configs for name in config)
+    space = {name: [c[name] for c in distinct({name: c[name]} for c in configs if name in c)] for name in names}
+    return dataclasses.replace(with_space(impl, space), configs=[dict(config) for config in configs])
 
 
 def with_space(impl: Impl, space: Mapping[str, Any]) -> Impl:
@@ -210,13 +247,17 @@ def op(
     checks: Iterable[Mapping[str, Any]] = (),
     name: str | None = None,
     compare: Function | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
+    rtol: Tolerance = None,
+    atol: Tolerance = None,
     nbytes: Callable[..., int] | None = None,
     eager: Function | None = None,
     cache: str = "cold",
     repeatable: bool = True,
     table_case: Callable[..., dict[str, Any]] | None = None,
+    contiguous: bool | str | Sequence[str] = False,
+    scratch: Sequence[str] = (),
+    allow_tf32: bool = False,
+    allow_fp8_accumulation: bool = False,
 ) -> Callable[[Function], Op]:
     """Declare an op. The decorated function, in plain torch, becomes its reference.
 
@@ -225,17 +266,30 @@ def op(
     writes: the arguments that are written. Whatever is returned is compared too.
     checks: edge cases, which are checked but not timed.
     compare: `(got, expected, inputs)`, raising AssertionError; the first two map output names to tensors.
-    rtol, atol: replace the default tolerances of `assert_close`.
+    rtol, atol: replace the default tolerance, which follows from the reference's arithmetic. A number applies to float
+        outputs and to 8-bit and 16-bit integers. A dict by output name applies to any output.
     nbytes: takes the arguments and returns the minimum number of bytes to move. By default each tensor counts once.
     eager: torch code to time, if the reference is slower than what an engineer would write.
     cache: "warm" if the op's inputs are in the L2 cache in real use, and "cold" if not. It decides which time counts.
     repeatable: False if two runs may differ in their last bits, as with atomic float adds.
     table_case: takes the arguments and returns the fields by which the op looks up its tuned table.
+    contiguous: True, or the names of some arguments, if the layout that `inputs` gives them is part of the contract.
+        "rows" promises only that the last dimension has stride 1.
+    scratch: workspace arguments. They start as garbage, may be written, and are never compared.
+    allow_tf32: accept matrix products of fp32 that run in TF32, as `tl.dot` does by default.
+    allow_fp8_accumulation: accept fp8 products that are summed in the tensor cores' short accumulator.
     """
     if cache not in ("cold", "warm"):
         raise ValueError(f"cache is {cache!r} but must be 'cold' or 'warm'")
-    if isinstance(writes, str):
-        raise TypeError(f"writes is a string but must be a list, such as [{writes!r}]")
+    for option, names in (("writes", writes), ("scratch", scratch), ("contiguous", contiguous)):
+        if isinstance(names, str) and (option, names) != ("contiguous", "rows"):
+            raise TypeError(f"{option} is a string but must be a list, such as [{names!r}]")
+    for option, tolerance in (("rtol", rtol), ("atol", atol)):
+        for value in tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]:
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
+                raise ValueError(
+                    f"{option} is {tolerance!r} but must be a number from 0 up, or a dict of them by output"
+                )
     timed, edge_cases = _completed("cases", inputs, cases), _completed("checks", inputs, checks)
     if not timed:
         raise ValueError("cases is empty")
@@ -247,7 +301,8 @@ def op(
         declared = Op(
             name=op_name, reference=reference, inputs=inputs, cases=timed, checks=edge_cases, writes=tuple(writes),
             compare=compare, rtol=rtol, atol=atol, nbytes=nbytes, table_case=table_case, cache=cache,
-            repeatable=repeatable,
+            repeatable=repeatable, contiguous=contiguous if isinstance(contiguous, (bool, str)) else tuple(contiguous),
+            scratch=tuple(scratch), allow_tf32=allow_tf32, allow_fp8_accumulation=allow_fp8_accumulation,
         )  # fmt: skip
         for peer, is_compiled in (("torch eager", False), ("torch.compile", True)):
             declared.impls[peer] = Impl(declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled)

@@ -1,24 +1,45 @@
 """Compile the launches of one call, without running them."""
 
 import dataclasses
+from collections.abc import Callable
 
+import torch
 from triton.errors import TritonError
 
 from serving_kernels import runtime
 
-from ..declaring import Case, Config, Impl, Inputs, Unsupported, make_inputs, meta_inputs, plain
+from ..common import this_arch
+from ..declaring import (
+    Case,
+    Config,
+    Impl,
+    Inputs,
+    Unsupported,
+    chosen_config,
+    make_inputs,
+    meta_inputs,
+    plain,
+    preferring,
+)
 from ._assembly import Assembly
 from ._kernel import read_kernel
 
 
-def assemble(impl: Impl, case: Case, config: Config, arch: str) -> Assembly:
-    """Compile the implementation for a case. `config` overrides the incumbent for `arch`."""
+def assemble(impl: Impl, case: Case, config: Config, arch: str, autotune: Callable[[], Config]) -> Assembly:
+    """Compile the implementation for a case. `config` overrides the incumbent for `arch`.
 
-    def compile_for(inputs: Inputs) -> tuple[Config, list[runtime.Compiled]]:
-        with runtime.compile_only(arch) as compiled:
+    `autotune` finds out what its `triton.autotune` kernels choose on this GPU. For any other GPU, they compile the
+    first config that pruning leaves.
+    """
+
+    def compile_for(inputs: Inputs, chosen: Config | None = None) -> tuple[Config, list[runtime.Compiled]]:
+        with runtime.compile_only(arch) as compiled, preferring(chosen or {}) as launches:
             full_config = impl._tuned(inputs, arch) | config
             impl.function(**inputs, **full_config)
-        return full_config, compiled
+        has_choice = chosen is None and any(each.configs[1:] for each in launches)
+        if has_choice and torch.cuda.is_available() and arch == this_arch():
+            return compile_for(inputs, autotune())
+        return full_config | chosen_config(launches), compiled
 
     try:
         full_config, compiled = compile_for(meta_inputs(impl.op, case))

@@ -46,7 +46,7 @@ def read_kernel(compiled: Compiled) -> Kernel:
         language="triton" if listing.ttir else "cuda",
         registers=disassembly.registers,
         spill_bytes=disassembly.stack_bytes,
-        shared_bytes=disassembly.static_shared_bytes + listing.dynamic_shared_bytes,
+        shared_bytes=disassembly.static_shared_bytes,
         instructions=len(sass),
         loads=_sass.by_width(sass, "LDG", "LDGSTS", "LD"),
         stores=_sass.by_width(sass, "STG", "ST"),

@@ -55,7 +55,8 @@ class _Host:
 
     def load(self, pickled: bytes) -> None:
         runtime.reload_tables()
-        self._target = loads(pickled)
+        settings, self._target = loads(pickled)
+        settings.apply()
 
     def release(self) -> None:
         self._target = None

@@ -13,6 +13,7 @@ from typing import Any
 from ._gpu_lock import POLL_SECONDS, raise_if_cancelled
 from ._pickling import dumps, loads
 from ._serve import serve
+from ._settings import Settings
 
 _starting = threading.Lock()
 
@@ -110,7 +111,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
     """Holds a copy of `target` in another process. If that process is lost, the next call starts a new one."""
 
     def __init__(self, target: Any, *, reuse: bool = True) -> None:
-        self._pickled, self._reuse = dumps(target), reuse
+        self._pickled, self._reuse = dumps((Settings.current(), target)), reuse
         self._process: _Process | None = None
 
     def _started(self) -> _Process:

@@ -1,9 +1,10 @@
 """The `%%cuda` cell magic. IPython is never imported here: a running shell has already done so."""
 
 import sys
+import warnings
 from typing import Any
 
-from serving_kernels.runtime import CompileError
+from serving_kernels.runtime import CompileError, CompileWarning
 
 from ._cuda_cell import compile_cell
 
@@ -20,14 +21,18 @@ def load_ipython_extension(shell: Any) -> None:
         Any other option goes to NVRTC, such as --use_fast_math.
         """
         try:
-            kernels = compile_cell(line, cell)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", CompileWarning)
+                kernels = compile_cell(line, cell)
         except (CompileError, ValueError) as error:
             # IPython shows this in place of our frames, which say nothing about the cell.
             shown = f"{type(error).__name__}: {error}".splitlines()
             vars(error)["_render_traceback_"] = lambda: shown
             raise
         shell.push(kernels)
-        print(f"Compiled {', '.join(kernels)}.")
+        # Each kernel of the cell is compiled from all of it, and so repeats its warnings.
+        said = dict.fromkeys(str(each.message).split("compiled with warnings:\n")[-1] for each in caught)
+        print(f"Compiled {', '.join(kernels)}{', with warnings:' if said else '.'}", *said, sep="\n")
 
     shell.register_magic_function(cuda, "cell")
 

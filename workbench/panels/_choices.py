@@ -94,7 +94,9 @@ class Choices(widgets.VBox):
     def _offer_configs(self) -> None:
         impl = _chosen(self._impl)
         self._configs = {
-            name: _dropdown(name, {_INCUMBENT: _INCUMBENT} | _by_label([*values, impl.defaults[name]]))
+            name: _dropdown(
+                name, {_INCUMBENT: _INCUMBENT} | _by_label([*values, impl.defaults.get(name, next(iter(values)))])
+            )
             for name, values in impl.space.items()
         }
         for control in self._configs.values():

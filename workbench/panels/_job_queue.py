@@ -1,6 +1,7 @@
 """Run jobs in a background thread, one at a time."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ class JobQueue:
                 self._cancel = threading.Event()
             if not self.is_busy:
                 self.is_busy = True
-                threading.Thread(target=self._work, daemon=True).start()
+                threading.Thread(target=contextvars.copy_context().run, args=(self._work,), daemon=True).start()
 
     def cancel(self) -> None:
         """Cancel the jobs. One that has not started still runs until its first wait, so that it can report the stop."""

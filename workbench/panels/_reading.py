@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..checking import CheckReport, Mismatch, run_check
+from ..checking import Checker, CheckReport, Mismatch, run_check
 from ..common import Progress, this_arch
 from ..declaring import Case, Config, Impl, distinct
 from ..disassembly import Assembly, assemble
@@ -41,7 +41,8 @@ class _Assembler:
         self._impl = impl
 
     def assemble(self, case: Case, config: Config) -> Assembly:
-        return assemble(self._impl, case, config, this_arch())
+        autotune = functools.partial(Checker([self._impl]).autotuned_config, self._impl.name, case, config)
+        return assemble(self._impl, case, config, this_arch(), autotune)
 
 
 def error_text(error: Exception) -> str:

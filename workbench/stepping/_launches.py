@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from serving_kernels import runtime
-from serving_kernels.tooling import Diversion, OutOfBounds, Programs, launches_to
+from serving_kernels.tooling import Diversion, NotInterpretable, OutOfBounds, Programs, launches_to
 
 from ._recorder import Recorder
 from ._result import Layout, Trace
@@ -64,20 +64,24 @@ def _trace_launch(programs: Programs, wanted: tuple[int, ...] | None, max_steps:
     size, index = math.prod(programs.grid), wanted or (0, 0, 0)
     if not size:
         raise ValueError(f"the grid of {programs.name} is {programs.grid}, so no program runs")
-    if not all(i < length for i, length in zip(index, programs.grid, strict=True)):
+    if not all(-length <= i < length for i, length in zip(index, programs.grid, strict=True)):
         raise ValueError(f"program is {index} but the grid of {programs.name} is {programs.grid}")
+    wanted = wanted and tuple(i % length for i, length in zip(index, programs.grid, strict=True))
     return _trace_after_earlier(programs, wanted, max_steps) if wanted else _trace_first_failure(programs, max_steps)
 
 
 def _trace_first_failure(programs: Programs, max_steps: int) -> Trace:
-    traces = _trace_each(programs, programs.indices(), max_steps)
-    first, ended = next(traces), 0
-    for trace in itertools.chain([first], traces):
-        if trace.fault or trace.cut:
-            return trace
-        ended += 1
-    size = math.prod(programs.grid)
-    searched = f"all {size}" if ended == size else f"the first {ended} of {size:,}"
+    """If not all programs can be tried, the last ones are tried too, since that is where a ragged edge is."""
+    size, first, counts = math.prod(programs.grid), None, [0, 0]
+    backward = itertools.product(*(range(length - 1, -1, -1) for length in programs.grid))
+    for end, indices in enumerate((programs.indices(), backward)):
+        for trace in _trace_each(programs, itertools.islice(indices, size - counts[0]), max_steps):
+            if trace.fault or trace.cut:
+                skipped = f"Only the first {counts[0]} programs, and those after this one, ran before it."
+                return dataclasses.replace(trace, notes=(skipped,) * end)
+            first, counts[end] = first or trace, counts[end] + 1
+    assert first is not None
+    searched = f"all {size}" if sum(counts) == size else f"the first {counts[0]} and the last {counts[1]} of {size:,}"
     return dataclasses.replace(first, notes=(f"No fault in {searched} programs.",) * (size > 1))
 
 
@@ -109,7 +113,11 @@ def _trace_one(programs: Programs, index: tuple[int, ...], max_steps: int) -> Tr
         if not recorder.has_failed:  # the error did not come from the kernel
             raise
         place = f"program {index} of {programs.name} at line {recorder.steps[-1].line}"
-        fault = str(error) if isinstance(error, OutOfBounds) else f"{type(error).__name__} in {place}: {error}"
+        fault = (
+            str(error)
+            if isinstance(error, (OutOfBounds, NotInterpretable))
+            else f"{type(error).__name__} in {place}: {error}"
+        )
     tensors = {
         name: Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
         for name, tensor in programs.bounds.tensors.items()

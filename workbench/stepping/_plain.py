@@ -3,20 +3,11 @@
 from typing import Any
 
 import numpy as np
-import torch
 import triton.language as tl
 
 from serving_kernels.tooling import Bounds, widened
 
 from ._result import OTHER_MEMORY, Access, Pointers
-
-# NumPy has no such types, so the interpreter keeps their bits.
-_FP8 = {
-    "fp8e4nv": torch.float8_e4m3fn,
-    "fp8e5": torch.float8_e5m2,
-    "fp8e4b8": torch.float8_e4m3fnuz,
-    "fp8e5b16": torch.float8_e5m2fnuz,
-}
 
 
 def plain_value(value: Any, bounds: Bounds) -> Any:
@@ -27,7 +18,7 @@ def plain_value(value: Any, bounds: Bounds) -> Any:
         data = data.reshape(shape) if data.size == np.prod(shape) else data  # a scalar is kept in an array of one
         if dtype.is_ptr():
             return _pointers(data.astype(np.int64), getattr(value.handle, "origin", None), bounds)
-        return torch.from_numpy(data).view(_FP8[dtype.name]).float().numpy() if dtype.name in _FP8 else data
+        return data
     value = value.value if isinstance(value, tl.constexpr) else value
     if value is None or isinstance(value, (bool, int, float, str)):
         return value

@@ -64,12 +64,6 @@ class Recorder:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         code = frame.f_code
-        if (
-            self._stack and frame.f_globals.get("__name__") == "triton.language.extra.libdevice"
-        ):  # its stubs return None
-            self.has_failed = True
-            self._record_step()
-            raise NotImplementedError(f"the interpreter cannot run libdevice's {code.co_name}; try tl.math instead")
         if id(code) not in self._functions:
             written = written_function(code)
             self._functions[id(code)] = code, None if written is None else self._read(written)

@@ -24,7 +24,7 @@ _CAPTURES = 3
 def bytes_moved(op: Op, inputs: Inputs) -> int:
     if op.nbytes is not None:
         return int(op.nbytes(**inputs))
-    given = {id(tensor): tensor for tensor in tensors_in(inputs).values()}
+    given = {id(tensor): tensor for path, tensor in tensors_in(inputs).items() if not op._is_scratch(path)}
     returned = {id(tensor): tensor for tensor in tensors_in(op.reference(**inputs)).values()}
     return sum(tensor.nbytes for tensor in (given | returned).values())
 
@@ -68,7 +68,7 @@ class Timer(Checker):
         nbytes = round(statistics.mean(bytes_moved(self.op, self.inputs(case, seed)) for seed in seeds))
         return [
             Timing(
-                name, plain(case), plain(configs[i]), nbytes,
+                name, plain(case), plain(configs[i] | self.autotuned_config(name, case, {})), nbytes,
                 samples["cold"][i], samples["warm"][i], host[i], count, faults.get(name, ""),
             )
             for i, (name, count) in enumerate(launches.items())

@@ -1,6 +1,6 @@
 """Describe why a config was rejected, as fields of its record."""
 
-from ..checking import Mismatch
+from ..checking import LAYOUT_ADVICE, OTHER_LAYOUTS, Mismatch
 from ..isolation import WorkerLost
 from ._store import Record
 
@@ -16,6 +16,7 @@ def rejection(error: Exception, timeout: float) -> Record:
     elif isinstance(error, Mismatch):
         cause = "out of bounds" if error.out_of_bounds else "wrong"
         reason = "; ".join(filter(None, [error.problem, error.pattern, error.variant]))
+        reason += f". {LAYOUT_ADVICE}" if error.variant in OTHER_LAYOUTS else ""
     else:
         kind, lines = type(error).__name__, [line for line in str(error).splitlines() if line.strip()]
         # An error that could not be pickled arrives as a RuntimeError that starts with its name.

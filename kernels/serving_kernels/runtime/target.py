@@ -22,7 +22,6 @@ class Listing:
     cubin: bytes
     ptx: str
     sources: dict[str, dict[int, str]]
-    dynamic_shared_bytes: int = 0  # the amount that Triton requests at launch
     ttir: str = ""
     ttgir: str = ""
 
@@ -37,6 +36,7 @@ class Compiled:
     # The listing is built on demand, since that can cost a second compilation.
     _listing: Callable[[], Listing] | None = field(default=None, repr=False, compare=False, kw_only=True)
     _launch_shared_bytes: int = field(default=0, repr=False, compare=False, kw_only=True)
+    _threads: int = field(default=0, repr=False, compare=False, kw_only=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self.name, self.arch, self.cubin)  # a Triton kernel does not pickle

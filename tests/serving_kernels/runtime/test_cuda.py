@@ -64,7 +64,7 @@ def test_headers_and_the_compiler_are_part_of_the_key(cache, builds, monkeypatch
 @pytest.mark.parametrize(
     "change",
     [
-        {"options": ["-I/usr/include"]},
+        {"options": ["--pre-include=/tmp/a.h"]},
         {"source": '#include "/tmp/a.h"' + SOURCE},
         {"source": "#include NAMED" + SOURCE},
     ],

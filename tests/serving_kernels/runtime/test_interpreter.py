@@ -116,3 +116,30 @@ def test_setting_triton_interpret_raises_with_advice(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(RuntimeError, match="unset it and restart"), interpret():
         pass
+
+
+@pytest.mark.parametrize("shift", [-(10**9), 8, 10**9])
+def test_a_far_access_is_blamed_on_the_tensor_that_the_pointer_came_from(shift):
+    memory = torch.zeros(12)
+    with interpret(), pytest.raises(IndexError, match=r"\bout\b") as caught:
+        _copy[(1,)](memory[5:9].clone(), memory[:4], shift, BLOCK=4)
+    assert " x" not in str(caught.value).partition(", at line")[0]
+
+
+def test_nothing_of_a_first_interpreted_launch_outlives_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "script.py").write_text("""
+import torch, triton, triton.language as tl
+from serving_kernels.runtime import compile_only, interpret
+
+@triton.jit
+def kernel(x, n):
+    tl.store(x, tl.load(x) + min(n, 8))
+
+with interpret():
+    kernel[(1,)](torch.zeros(1), 3)
+with compile_only("sm_90") as compiled:
+    kernel[(1,)](torch.zeros(1), 3)
+print(len(compiled))
+""")
+    assert python(tmp_path / "script.py").stdout == "1\n"

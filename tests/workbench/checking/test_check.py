@@ -219,7 +219,7 @@ def test_a_masks_large_values_do_not_excuse_the_rest_of_the_row(masked):
 
 
 def test_an_op_can_widen_its_tolerance():
-    with pytest.raises(wb.Mismatch, match="give it a wider rtol or atol"):
+    with pytest.raises(wb.Mismatch, match=r"0\.01% too large on average: a scale is off"):
         wb.check(doubling().impl(lambda x: 2.0002 * x, name="near"))
     assert wb.check(doubling(rtol=1e-3).impl(lambda x: 2.0002 * x, name="near")).passed
 

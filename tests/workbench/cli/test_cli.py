@@ -83,3 +83,13 @@ def test_audit_fails_on_a_stale_table(workbench, ops_file, tables, cache):
 def test_bad_input_gets_one_clear_line(workbench, args, message):
     code, said = workbench(*args)
     assert (code, message in said) == (2, True)
+
+
+def test_check_goes_on_after_an_op_that_raises(workbench, ops_file):
+    broken = "wb.op(inputs=lambda: dict(x=torch.ones(1)), name='broken')(lambda x: x)"
+    first = f"import torch, workbench as wb\nbroken = {broken}\nbroken.impl(lambda x: 1 / 0, name='raises')\n"
+    ops_file.write_text(first + ROW_SUM.replace("first + second", "first - second"))
+    code, said = workbench("check", "--file", ops_file)
+    assert code == 1
+    assert "broken could not be checked: ZeroDivisionError" in said
+    assert "tiled is wrong" in said

@@ -196,7 +196,7 @@ def test_a_built_in_op_gets_its_tuned_config_and_the_code_of_the_public_call():
     x, out = (torch.empty(16384, *shape, dtype=torch.bfloat16, device="meta") for shape in ([8, 7168], [7168]))
     tuned = runtime.tuned_choice("sum_reduce", "sm_90", op.table_case(x, out, 1.0), backend="cuda").config
     assert tuned != op["cuda"].defaults
-    result = assemble(op["cuda"], case, {}, "sm_90")
+    result = assemble(op["cuda"], case, {}, "sm_90", dict)
     assert result.config == tuned
     assert result.loads.keys() == {16}
     assert result.kernels == wb.assembly(sk.sum_reduce, x, out=out, backend="cuda", arch="sm_90").kernels

@@ -134,3 +134,19 @@ def test_a_cells_kernel_is_checked_in_the_worker(shell):
     shell.run_cell("def launch(x):\n    fill.launch(1, 8, x)").raise_error()
     (outcome,) = wb.check(twos.impl(shell.user_ns["launch"]), isolate=True).outcomes
     assert outcome.status == ("passed" if DEVICE == "cuda" else "compiled")
+
+
+def test_warnings_are_shown_once(shell, capsys):
+    kernels = "".join(f"__global__ void {name}(float* x) {{ *x = twice(*x); }}\n" for name in "ab")
+    kernels_of(shell, "%%cuda\n__device__ float twice(float v) { v * 2; }\n" + kernels)
+    said = capsys.readouterr().out
+    assert said.startswith("Compiled a, b, with warnings:")
+    assert said.count("missing return statement") == 1
+
+
+def test_the_assembly_of_a_cells_kernel_needs_a_launch_and_names_its_defines(shell):
+    fill, x = kernels_of(shell, "%%cuda -D T=float -D VALUE=1\n" + FILL)["fill"], torch.zeros(2)
+    with pytest.raises(TypeError, match=r"wb\.assembly\(fill\.launch, grid, block"):
+        wb.assembly(fill)
+    first, second = (wb.assembly(fill.launch, 1, 2, x, defines={"VALUE": value}) for value in (2, 3))
+    assert all(f"VALUE={value}" in str(first.diff(second)) for value in (2, 3))

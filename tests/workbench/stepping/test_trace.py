@@ -146,7 +146,7 @@ def test_a_later_launch_sees_what_the_earlier_ones_wrote():
     [
         ({"tokens": 2**20}, "too large to trace"),
         ({"program": 5}, r"the grid of kernel is \(1, 2, 1\)"),
-        ({"program": -1}, "program is -1"),
+        ({"program": -9}, r"program is \(-9, 0, 0\) but the grid"),
         ({"launch": 1}, r"the launches are: 0 \(kernel\)"),
         ({"max_steps": 0}, "max_steps is 0"),
         ({"width": 3}, "width is not a parameter"),
@@ -249,17 +249,28 @@ def test_a_later_program_that_never_ends_is_cut_and_an_earlier_one_is_noted():
     assert chosen.notes == ("The earlier program (1, 0, 0) did not run to its end.",)
 
 
-def test_descriptors_run_and_libdevice_says_that_it_cannot():
+def test_descriptors_and_libdevice_run_and_inline_assembly_says_that_it_cannot():
     @triton.jit
     def described(tiles):
         tile = tiles.load([0, 0])
-        return libdevice.tanh(tile)
+        tile = libdevice.tanh(tile)
+        tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tl.float32, True, 1)
 
     trace = wb.trace(lambda x: described[(1,)](TensorDescriptor.from_tensor(x, [2, 16])), torch.ones(4, 16))
     assert trace.at("load").step.accesses[0].offsets.size == 32
-    assert "cannot run libdevice's tanh" in trace.fault
-    assert "libdevice" in trace.step.source
+    assert "cannot run inline assembly" in trace.fault
+    assert "inline_asm" in trace.step.source
 
 
 def test_one_false_among_many_shows_in_a_heat_map():
     assert _heat_map((np.arange(256) != 77)[None]) != _heat_map(np.ones((1, 256), bool))
+
+
+def test_the_last_programs_of_a_large_grid_are_tried_too():
+    def launch(x, out):
+        copy[(triton.cdiv(len(x), 128),)](x, out, 0, 128)
+
+    ragged, whole = torch.zeros(100_000), torch.zeros(128 * 782)
+    assert "program (781" in wb.trace(launch, ragged, ragged.clone()).fault
+    assert "the first 128 and the last 128 of 782" in str(wb.trace(launch, whole, whole.clone()))
+    assert wb.trace(launch, whole, whole.clone(), program=-1).program == (781, 0, 0)

@@ -41,6 +41,7 @@ struct PostProcessor {
   // Every thread of the block must call `begin` and `end`. `begin` also waits for the previous kernel.
   __device__ void begin() {
     if (TALLY) {
+#pragma nv_diag_suppress 186  // an unsigned comparison with 0, when no expert is counted
 #pragma unroll
       for (int first = 0; first < COUNTED_EXPERTS; first += THREADS)
         if (first + threadIdx.x < COUNTED_EXPERTS) histogram()[first + threadIdx.x] = 0;

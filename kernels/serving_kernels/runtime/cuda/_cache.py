@@ -11,7 +11,7 @@ from . import _nvrtc
 from ._nvrtc import Binary, Program
 
 # This is part of the cache key. Increase it when the file layout, the signature probe or the fixed options change.
-_FORMAT = 1
+_FORMAT = 2
 
 
 def cache_dir() -> Path:
@@ -22,9 +22,12 @@ def cache_dir() -> Path:
     return user_dir("SERVING_KERNELS_CACHE", "XDG_CACHE_HOME", "~/.cache")
 
 
-def load_or_build(program: Program) -> Binary:
-    """Needs no lock: if several processes miss at once, each compiles the program and writes the file atomically."""
-    identity = json.dumps([_FORMAT, _nvrtc.compiler_version(), dataclasses.astuple(program)])
+def load_or_build(program: Program, included: str) -> Binary:
+    """`included` is a hash of the files that the program includes from disk.
+
+    This needs no lock: if several processes miss at once, each compiles the program and writes the file atomically.
+    """
+    identity = json.dumps([_FORMAT, _nvrtc.compiler_version(), included, dataclasses.astuple(program)])
     path = cache_dir() / f"{_digest(identity.encode()).decode()}.bin"
     if (binary := _read(path, program)) is None:
         binary = _nvrtc.build(program)
@@ -45,12 +48,12 @@ def _read(path: Path, program: Program) -> Binary | None:
         warnings.warn(f"{path} is damaged; compiling it again", stacklevel=2)
         return None
     header, _, cubin = body.partition(b"\n")
-    symbol, parameters = json.loads(header)
-    return Binary(cubin, symbol, tuple(parameters), program)
+    symbol, parameters, messages = json.loads(header)
+    return Binary(cubin, symbol, tuple(parameters), messages, program)
 
 
 def _write(path: Path, binary: Binary) -> None:
-    body = json.dumps([binary.symbol, binary.parameters]).encode() + b"\n" + binary.cubin
+    body = json.dumps([binary.symbol, binary.parameters, binary.warnings]).encode() + b"\n" + binary.cubin
     try:
         write_atomically(path, _digest(body) + b"\n" + body)
     except OSError as error:

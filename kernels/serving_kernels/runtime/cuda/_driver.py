@@ -32,6 +32,9 @@ class Function:
         self._context_id = int(self._context)
         module = self._in_context(driver.cuModuleLoadData, binary.cubin)
         self._function = self._in_context(driver.cuModuleGetFunction, module, binary.symbol.encode())
+        static = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        # The default limit covers static and dynamic shared memory together.
+        self._shared_limit = _DEFAULT_SHARED_LIMIT - self._in_context(driver.cuFuncGetAttribute, static, self._function)
         self._library = ctypes.CDLL("libcuda.so.1")
         dependent = driver.CUlaunchAttribute()
         dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -49,9 +52,10 @@ class Function:
             driver.cuCtxPopCurrent()
 
     def launch(self, grid: Ints, block: Ints, args: tuple, shared_bytes: int, dependent: bool) -> None:
-        if shared_bytes > _DEFAULT_SHARED_LIMIT:
+        if shared_bytes > self._shared_limit:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._in_context(driver.cuFuncSetAttribute, self._function, limit, shared_bytes)
+            self._shared_limit = shared_bytes  # it only rises, since a cached launch may still ask for this much
         config = self._config(grid, block, shared_bytes, dependent)
         config.hStream = current_stream_handle(self._device)
         self._in_context(driver.cuLaunchKernelEx, config, self._function, args if args[0] else 0, 0)

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from ..target import Compiled, Launch, NoGpuError, capability, dry_run, parse_arch, recording
-from . import _cache, _parameters
+from . import _cache, _headers, _parameters
 from ._listing import compiled_cuda
 from ._nvrtc import Binary, Program
 
@@ -24,11 +25,16 @@ _BLOCK_LIMITS = (1024, 1024, 64)
 _converter = functools.cache(_parameters.Converter)
 
 
+class CompileWarning(UserWarning):
+    """NVRTC compiled a kernel, but warned about its source."""
+
+
 class CudaKernel:
     """A CUDA C++ kernel, the `__global__` function `name` in `source`, which compiles at first use.
 
     Each set of `defines` is compiled once and cached. `headers` maps the names in `#include "..."` lines to their
-    text; CUDA's own headers are always available. `options` go to NVRTC, and `filename` appears in its messages.
+    text. CUDA's own headers, libcu++, CUB and the standard integer and math headers are always available. `options`
+    go to NVRTC, `-I<folder>` included, and `filename` appears in its messages. Its warnings are `CompileWarning`s.
     """
 
     def __init__(
@@ -49,6 +55,7 @@ class CudaKernel:
         self._options = tuple(options)
         self._filename = filename or "kernel.cu"
         _reject_external_includes([source, *(text for _, text in self._headers)], self._options)
+        self._included = self._hash_included()
         self._binaries: dict[tuple, Binary] = {}
         self._functions: dict[tuple, Any] = {}
 
@@ -111,8 +118,13 @@ class CudaKernel:
     def _binary(self, target: int, macros: tuple[str, ...]) -> Binary:
         if (binary := self._binaries.get((target, macros))) is None:
             program = Program(self.source, self._filename, self.name, self._headers, macros, self._options, target)
-            binary = self._binaries[target, macros] = _cache.load_or_build(program)
+            binary = self._binaries[target, macros] = _cache.load_or_build(program, self._hash_included())
+            if binary.warnings:
+                warnings.warn(f"{self.name} compiled with warnings:\n{binary.warnings}", CompileWarning, stacklevel=3)
         return binary
+
+    def _hash_included(self) -> str:
+        return _headers.included_files([self.source, *dict(self._headers).values()], _headers.user_dirs(self._options))
 
     def _device_of(self, args: tuple[Any, ...]) -> torch.device:
         devices = {arg.device for arg in args if isinstance(arg, torch.Tensor)}
@@ -158,8 +170,10 @@ def _dim3(name: str, shape: Shape, limits: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _reject_external_includes(texts: list[str], options: tuple[str, ...]) -> None:
-    """The cache key does not cover files included from disk, so editing one would leave stale code in the cache."""
-    found = [option for option in options if re.match(r"-I|--?include|--?pre-include", option)]
+    """The cache key covers only the files below `-I` folders, so editing any other would leave the cache stale."""
+    found = [option for option in options if re.match(r"--?include(?!-path=)|--?pre-include", option)]
     found += [line for text in texts for line in re.findall(r'(?m)^\s*(#\s*include(?:\s*["<]/|\s+\w).*)', text)]
     if found:
-        raise ValueError(f"{found[0]} reads files that are not part of the cache key; pass their text in headers")
+        raise ValueError(
+            f"{found[0]} reads files that are not part of the cache key; pass their text in headers, or use -I"
+        )

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import importlib.util
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from . import _headers
 from ._parameters import PROBE, parameter_codes, probe_expression
 
 
@@ -34,32 +33,27 @@ class Binary:
     cubin: bytes
     symbol: str
     parameters: tuple[str, ...]
+    warnings: str
     program: Program = field(repr=False)
-
-
-@functools.cache
-def _include_dir() -> Path:
-    """Triton is always installed and ships the toolkit's headers, so every machine uses the same ones."""
-    spec = importlib.util.find_spec("triton")
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError("CUDA's headers come with Triton: pip install triton", name="triton")
-    return Path(spec.origin).parent / "backends" / "nvidia" / "include"
 
 
 @functools.cache
 def compiler_version() -> str:
     major, minor = _call("nvrtcVersion")
-    headers = re.search(rb"#define CUDA_VERSION (\d+)", (_include_dir() / "cuda.h").read_bytes())
-    return f"NVRTC {major}.{minor}, headers {headers[1].decode() if headers else 'unknown'}"
+    return f"NVRTC {major}.{minor}, {_headers.versions()}"
 
 
 def build(program: Program) -> Binary:
     with _compiled(program) as handle:
         symbol, probe = (_call("nvrtcGetLoweredName", handle, e)[0].decode() for e in _expressions(program))
-        cubin = _read(handle, "nvrtcGetCUBIN")
+        cubin, messages = _read(handle, "nvrtcGetCUBIN"), _messages(handle)
     if not cubin:
         raise CompileError(f"the options {list(program.options)} make NVRTC produce no machine code")
-    return Binary(cubin, symbol, parameter_codes(probe), program)
+    libraries = (*map(str, _headers.library_dirs()), "__nv_name_map")
+    warnings = "\n".join(
+        message for message in messages if ": warning" in message and not message.startswith(libraries)
+    )
+    return Binary(cubin, symbol, parameter_codes(probe), warnings, program)
 
 
 def ptx_and_cubin(program: Program) -> tuple[str, bytes]:
@@ -77,11 +71,12 @@ def _expressions(program: Program) -> list[bytes]:
 def _compiled(program: Program) -> Iterator[Any]:
     from cuda.bindings import nvrtc
 
-    names = [name.encode() for name, _ in program.headers]
-    texts = [text.encode() for _, text in program.headers]
+    headers = _headers.STANDARD | dict(program.headers)
+    names, texts = [name.encode() for name in headers], [text.encode() for text in headers.values()]
+    prelude = _headers.prelude([program.source, *dict(program.headers).values()], program.macros)
     # The macros are not -D options, since those reach NVRTC's built-in header, where one named T breaks templates.
     macros = "".join(f"#define {macro}\n" for macro in program.macros)
-    source = f"{macros}#line 1\n{program.source}\n{PROBE}".encode()
+    source = f"{prelude}{macros}#line 1\n{program.source}\n{PROBE}".encode()
     (handle,) = _call("nvrtcCreateProgram", source, program.filename.encode(), len(names), texts, names)
     try:
         expressions = _expressions(program)
@@ -89,15 +84,15 @@ def _compiled(program: Program) -> Iterator[Any]:
             _call("nvrtcAddNameExpression", handle, expression)
         options = [
             f"--gpu-architecture=sm_{program.capability}",
-            f"--include-path={_include_dir()}",
-            "--no-source-include",  # a header found beside the source would not be part of the cache key
+            *(f"--include-path={folder}" for folder in _headers.library_dirs()),
+            # A header beside the source would not be part of the cache key. Those below a -I folder are.
+            *([] if _headers.user_dirs(program.options) else ["--no-source-include"]),
             "--generate-line-info",
             *program.options,
         ]
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = _read(handle, "nvrtcGetProgramLog")
-            raise CompileError(_error_message(program, log.rstrip(b"\0").decode(errors="replace")))
+            raise CompileError(_error_message(program, _messages(handle)))
         yield handle
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
@@ -118,9 +113,14 @@ def _read(handle: Any, getter: str) -> bytes:
     return bytes(content)
 
 
-def _error_message(program: Program, log: str) -> str:
+def _messages(handle: Any) -> list[str]:
+    log = _read(handle, "nvrtcGetProgramLog").rstrip(b"\0").decode(errors="replace")
+    log = re.sub(r"\nRemark: The warnings can be suppressed.*\n", "", log)
+    return [message.rstrip() for message in re.split(r"\n(?=\S+\(\d+\): )", log.strip())]
+
+
+def _error_message(program: Program, messages: list[str]) -> str:
     """Keep NVRTC's messages, which quote the offending lines, but drop those that our signature probe causes."""
-    messages = re.split(r"\n(?=\S+\(\d+\): )", log.strip())
     own = [message for message in messages if not message.startswith("__nv_name_map")]
     title = f"{program.entry} did not compile for sm_{program.capability}"
     if any("error" in message.partition("\n")[0] for message in own):

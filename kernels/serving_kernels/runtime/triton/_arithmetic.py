@@ -1,55 +1,91 @@
 """Make Triton's interpreter compute as a GPU does.
 
-NumPy has no bf16, so the interpreter keeps the bits in uint16. Unpatched, it adds and compares those
-integers, and it truncates where a GPU rounds to nearest even. It also gives a comparison's result the type
-of its operands, which breaks a mask such as `inside & (row == 0)`.
+NumPy has no bf16 or fp8, so the interpreter keeps their bits in unsigned integers. Unpatched, it adds and compares
+those integers, and its conversions truncate or mishandle subnormals and non-finite values. It also ignores TF32, and
+gives a comparison's result the type of its operands, which breaks a mask such as `inside & (row == 0)`.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle, _get_np_dtype
+
+_STORED_AS_BITS: dict[str, Any] = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e5": ml_dtypes.float8_e5m2,
+    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
+    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
+}
 
 
 def widened(value: Any) -> Any:
-    if not isinstance(value, TensorHandle) or value.dtype.scalar != tl.bfloat16:
+    """A block of bf16 or fp8 as fp32. Anything else is returned as it is."""
+    if not isinstance(value, TensorHandle) or (kind := _STORED_AS_BITS.get(value.dtype.scalar.name)) is None:
         return value
-    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return TensorHandle(value.data.view(kind).astype(np.float32), tl.float32)
 
 
-def _to_bf16(values: np.ndarray) -> Any:
-    bits = values.astype(np.float32).view(np.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return TensorHandle(np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16), tl.bfloat16)
+def converted(values: np.ndarray, target: Any, toward_zero: bool = False) -> Any:
+    """Convert as PTX's `cvt` does: to nearest even by default, and saturating where the target is fp8 or an integer."""
+    storage = _get_np_dtype(target)
+    if target.is_int() and values.dtype.kind == "f" and target != tl.int1:
+        return TensorHandle(_saturated(values, storage), target)
+    kind = _STORED_AS_BITS.get(target.name, storage)
+    if target.is_fp8():
+        largest = float(ml_dtypes.finfo(kind).max)
+        values = np.clip(values.astype(np.float32), -largest, largest)
+    result = values.astype(kind)
+    if toward_zero:
+        rounded_away = np.abs(result.astype(np.float64)) > np.abs(values)
+        result = result.view(f"u{storage.itemsize}") - rounded_away
+    return TensorHandle(result.view(storage), target)
 
 
-def _cast(original: Callable[..., Any]) -> Callable[..., Any]:
-    def cast(builder: Any, source: Any, target: Any) -> Any:
-        if target.scalar == tl.bfloat16:
-            return _to_bf16(widened(source).data)
-        return original(builder, widened(source), target)
+def _saturated(values: np.ndarray, storage: np.dtype) -> np.ndarray:
+    """There is no conversion to 8 bits, so such a result is the low byte of a 16-bit one."""
+    limits = np.iinfo(f"{storage.kind}{max(storage.itemsize, 2)}")
+    values = np.nan_to_num(values.astype(np.longdouble), nan=0)
+    return np.clip(values, limits.min, limits.max).astype(limits.dtype).astype(storage)
 
-    return cast
+
+def _cast(builder: Any, source: Any, target: Any, rounding: Any = None) -> Any:
+    return converted(widened(source).data, target.scalar, toward_zero=getattr(rounding, "name", "") == "RTZ")
 
 
 def _arithmetic(original: Callable[..., Any]) -> Callable[..., Any]:
     def operate(builder: Any, first: Any, *rest: Any) -> Any:
-        result = original(builder, widened(first), *map(widened, rest))
+        result = original(builder, wide := widened(first), *map(widened, rest))
         if result.data.dtype == np.bool_:
             return TensorHandle(result.data, tl.int1)
-        return _to_bf16(result.data) if first.dtype.scalar == tl.bfloat16 else result
+        return result if wide is first else converted(result.data, first.dtype.scalar)
 
     return operate
 
 
-def _dot(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda builder, first, second, *rest: original(builder, widened(first), widened(second), *rest)
+def _clamp(builder: Any, values: Any, low: Any, high: Any, propagate_nan: Any) -> Any:
+    larger, smaller = (np.fmax, np.fmin) if propagate_nan.name == "NONE" else (np.maximum, np.minimum)
+    return builder.binary_op(builder.binary_op(values, low, larger), high, smaller)
+
+
+def _dot(builder: Any, first: Any, second: Any, total: Any, precision: Any, max_imprecise_terms: int) -> Any:
+    def factor(block: Any) -> np.ndarray:
+        if block.dtype.scalar == tl.float32 and precision.name == "TF32":  # tensor cores ignore the last 13 bits
+            return (block.data.view(np.uint32) & 0xFFFFE000).view(np.float32)
+        return widened(block).data
+
+    wide = np.promote_types(total.data.dtype, np.float32) if total.dtype.scalar.is_floating() else total.data.dtype
+    return converted(np.matmul(factor(first), factor(second), dtype=wide) + widened(total).data, total.dtype.scalar)
 
 
 def _reduce_or_scan(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply(operation: Any, inputs: Any) -> Any:
+        is_sum = isinstance(operation, ReduceOps) and operation.combine_fn is tl.standard._sum_combine
+        if is_sum and inputs[0].dtype in (tl.float16, tl.bfloat16):
+            return _narrow_sum(operation, inputs[0])
         if not any(values.dtype == tl.bfloat16 for values in inputs):
             return original(operation, inputs)
         results = original(operation, tuple(v.to(tl.float32) if v.dtype == tl.bfloat16 else v for v in inputs))
@@ -59,12 +95,22 @@ def _reduce_or_scan(original: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+def _narrow_sum(operation: Any, block: Any) -> Any:
+    """A GPU adds 16-bit values in 16 bits, so each level of the tree is rounded."""
+    values = widened(block.handle).data.astype(np.float32)
+    for axis in range(values.ndim) if operation.axis is None else [operation.axis]:
+        while values.shape[axis] > 1:
+            values = widened(converted(np.add(*np.split(values, 2, axis)), block.dtype)).data.astype(np.float32)
+    total = values.sum(operation.axis, keepdims=operation.keep_dims)
+    return operation.to_tensor(total, tl.float32).to(block.dtype)
+
+
 def apply_patches(patches: Any) -> None:
     builder = InterpreterBuilder
-    patches.set_attr(builder, "cast_impl", _cast(builder.cast_impl))
-    patches.set_attr(builder, "get_bf16", lambda _, value: _to_bf16(np.array([value], np.float32)))
-    for name in ("unary_op", "binary_op", "create_fma"):
-        patches.set_attr(builder, name, _arithmetic(getattr(builder, name)))
-    patches.set_attr(builder, "create_dot", _dot(builder.create_dot))
+    replaced = {"cast_impl": _cast, "create_fp_to_fp": _cast, "create_dot": _dot, "create_clampf": _clamp}
+    replaced |= {name: _arithmetic(getattr(builder, name)) for name in ("unary_op", "binary_op", "create_fma")}
+    for name, method in replaced.items():
+        patches.set_attr(builder, name, method)
+    patches.set_attr(builder, "get_bf16", lambda _, value: converted(np.array([value], np.float32), tl.bfloat16))
     for operations in (ReduceOps, ScanOps):
         patches.set_attr(operations, "apply_impl", _reduce_or_scan(operations.apply_impl))

@@ -25,6 +25,9 @@ class Bounds:
         self.kernel, self.tensors, self.is_enforced = kernel, tensors, True
         self._spans = {n: (t.data_ptr(), t.data_ptr() + byte_span(t)) for n, t in tensors.items()}
         self._watcher: Watcher | None = None
+        # A pointer may reach its own tensor, and any other argument that is a view of the same memory.
+        storages = {name: tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
+        self._reachable = {n: [self._spans[m] for m in tensors if storages[m] == storages[n]] for n in tensors}
 
     def nearest(self, address: int) -> str:
         return min(self._spans, key=lambda n: max(self._spans[n][0] - address, address + 1 - self._spans[n][1], 0))
@@ -44,7 +47,7 @@ class Bounds:
             self._watcher(action, pointers, active)
         addresses = pointers.data.astype(np.int64)[active]
         width = cdiv(pointers.get_element_ty().primitive_bitwidth, 8)
-        for start, end in self._spans.values() if origin is None else [self._spans[origin]]:
+        for start, end in self._spans.values() if origin is None else self._reachable[origin]:
             addresses = addresses[(addresses < start) | (addresses + width > end)]
             if not addresses.size:
                 return
@@ -81,9 +84,11 @@ class Bounds:
 
         patches.set_attr(InterpreterBuilder, "create_int_to_ptr", int_to_ptr)
 
-    def watch(self, patches: Any, watcher: Watcher, arguments: dict[str, Any]) -> None:
-        """Report accesses to `watcher`. Each pointer is tagged with its `origin` tensor, and may access only that."""
+    def track(self, patches: Any, arguments: dict[str, Any], watcher: Watcher | None) -> None:
+        """Tag each pointer with the `origin` tensor that it was computed from, and report accesses to `watcher`."""
         self._watcher = watcher
+        if watcher is not None:  # a trace shows each access as a place in its own tensor
+            self._reachable = {name: [span] for name, span in self._spans.items()}
         for name, handle in arguments.items():
             handle.origin = name
 

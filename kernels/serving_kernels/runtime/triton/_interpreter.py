@@ -13,24 +13,27 @@ import linecache
 import threading
 import traceback
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import triton.compiler.code_generator  # noqa: F401 (it keeps functions of the language, so must not first load patched)
 import triton.language as tl
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from . import _arithmetic, _bounds
+from . import _arithmetic, _bounds, _libdevice
 
 language_lock = threading.RLock()
 
 _LAUNCH_OPTIONS = {option.name for option in dataclasses.fields(CUDAOptions)}
 _NAMES_IN_REWRITES = ("interpreter_semantic", "_InterpreterComparison")
 _rewritten: weakref.WeakKeyDictionary[types.FunctionType, types.CodeType] = weakref.WeakKeyDictionary()
+_replaced: dict[int, Any] = {}  # during a launch, the patch of each function of the language, by the function's id
 
 
 def is_on_cpu(values: Iterable[Any]) -> bool:
@@ -79,17 +82,18 @@ class Programs:
         with _interpreted_language() as patches:
             self.bounds.enforce(patches)
             values = {k: v if k in constants else _as_value(v) for k, v in self._arguments.items()}
-            if watcher is not None:
-                pointers = {k: v.handle for k, v in flattened(values.items()) if k in self.bounds.tensors}
-                self.bounds.watch(patches, watcher, pointers)
+            pointers = {
+                k: v.handle for k, v in flattened(values.items()) if k in self.bounds.tensors and k not in constants
+            }
+            self.bounds.track(patches, pointers, watcher)
             program = _as_python(self._kernel)
             interpreter.interpreter_builder.set_grid_dim(*self.grid)
             try:
                 for index in indices:
                     interpreter.interpreter_builder.set_grid_idx(*index)
                     program(**values)
-            except _bounds.OutOfBounds as error:
-                error.args = (f"{error}, {_source_location(error)}",)
+            except (_bounds.OutOfBounds, _libdevice.NotInterpretable) as error:
+                error.args = (f"{error}, {kernel_line(error)}",)
                 raise
 
 
@@ -99,8 +103,12 @@ def written_function(code: types.CodeType) -> types.FunctionType | None:
     return None if found is None or found.__module__.startswith("triton.") else found
 
 
-def _source_location(error: Exception) -> str:
-    code, line = [(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__) if written_function(f.f_code)][-1]
+def kernel_line(error: BaseException) -> str | None:
+    """Where in an interpreted kernel the error was raised, if it was."""
+    frames = [(f.f_code, n) for f, n in traceback.walk_tb(error.__traceback__) if written_function(f.f_code)]
+    if not frames:
+        return None
+    code, line = frames[-1]
     return f"at line {line}: {linecache.getline(code.co_filename, line).strip()}"
 
 
@@ -123,6 +131,10 @@ def _as_python(kernel: Any) -> Callable[..., Any]:
         _rewritten[function] = interpreter.FunctionRewriter(clone).rewrite_ast().__code__
     code = _rewritten[function]
     added = {name: getattr(interpreter, name) for name in _NAMES_IN_REWRITES if hasattr(interpreter, name)}
+    # A function of the language that was imported by its own name has escaped the patches of its module.
+    added |= {
+        name: _replaced[id(scope[name])] for name in code.co_names if name in scope and id(scope[name]) in _replaced
+    }
     program = types.FunctionType(code, scope | added, argdefs=function.__defaults__)
     program.__kwdefaults__ = function.__kwdefaults__
     return program
@@ -139,7 +151,8 @@ def _bind_helper(helper: Any, instance: Any, owner: Any = None) -> Any:
 
 @contextlib.contextmanager
 def _interpreted_language() -> Iterator[Any]:
-    with language_lock, np.errstate(all="ignore"):
+    with language_lock, np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN")  # NumPy's, about a maximum that a GPU takes in silence
         patches = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         try:
             patches.set_attr(JITFunction, "__call__", _call_helper)
@@ -147,6 +160,10 @@ def _interpreted_language() -> Iterator[Any]:
             # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 rejects.
             patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
             _arithmetic.apply_patches(patches)
+            _libdevice.apply_patches(patches)
+            modules = [change for change in patches._changes if isinstance(change[0], types.ModuleType)]
+            _replaced.update({id(old): getattr(module, name) for module, name, old in modules if callable(old)})
             yield patches
         finally:
+            _replaced.clear()
             patches.restore()

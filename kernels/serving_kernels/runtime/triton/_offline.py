@@ -35,7 +35,10 @@ def compile_launch(kernel: Any, args: tuple, kwargs: dict[str, Any], capability:
         source = ASTSource(kernel, signature, constants, hints)
         compiled = triton.compile(source, target=target, options=options.__dict__)
     listing = functools.partial(_listing, source, target, options)
-    return Compiled(kernel.fn.__name__, f"sm_{capability}", compiled.asm["cubin"], _listing=listing)
+    return Compiled(
+        kernel.fn.__name__, f"sm_{capability}", compiled.asm["cubin"],
+        _listing=listing, _launch_shared_bytes=compiled.metadata.shared, _threads=32 * compiled.metadata.num_warps,
+    )  # fmt: skip
 
 
 class _LocatedSource(ASTSource):
@@ -68,7 +71,7 @@ def _listing(source: ASTSource, target: GPUTarget, options: Any) -> Listing:
         if not path.startswith(library)
     }
     asm, metadata = compiled.asm, compiled.metadata
-    return Listing(metadata.name, asm["cubin"], asm["ptx"], sources, metadata.shared, asm["ttir"], asm["ttgir"])
+    return Listing(metadata.name, asm["cubin"], asm["ptx"], sources, asm["ttir"], asm["ttgir"])
 
 
 def unescaped(path: str) -> str:

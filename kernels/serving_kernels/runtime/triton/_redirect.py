@@ -10,6 +10,7 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from . import _autotune
 from ._interpreter import language_lock
 
 
@@ -27,7 +28,7 @@ class Diversion(NamedTuple):
 _diversions: ContextVar[tuple[Diversion, ...]] = ContextVar("diversions", default=())
 _lock = threading.Lock()
 _open_blocks = 0
-_original_run, _original_autotune = JITFunction.run, Autotuner.run
+_original_run = JITFunction.run
 
 
 def _diversion_for(args: tuple, kwargs: dict[str, Any]) -> Diversion | None:
@@ -49,19 +50,18 @@ def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any
 
 
 def _run_autotuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    if (diversion := _diversion_for(args, kwargs)) is None or diversion.runs_on_gpu:
-        return _original_autotune(tuner, *args, **kwargs)
-    config = tuner.configs[0]  # without a GPU, the configs cannot be timed
-    if config.pre_hook is not None:
-        config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs())
-    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+    can_time = (diversion := _diversion_for(args, kwargs)) is None or diversion.runs_on_gpu
+    if can_time and not _autotune.watchers.get():
+        return _autotune.original_run(tuner, *args, **kwargs)
+    return _autotune.run_autotuned(tuner, args, kwargs, can_time)
 
 
 def _update_open_blocks(change: int) -> None:
     global _open_blocks
     with _lock:
         _open_blocks += change
-        JITFunction.run, Autotuner.run = (_run, _run_autotuned) if _open_blocks else (_original_run, _original_autotune)
+        JITFunction.run = _run if _open_blocks else _original_run
+        Autotuner.run = _run_autotuned if _open_blocks else _autotune.original_run
 
 
 @contextlib.contextmanager
@@ -78,3 +78,16 @@ def launches_to(diversion: Diversion) -> Iterator[None]:
     finally:
         _update_open_blocks(-1)
         _diversions.reset(token)
+
+
+@contextlib.contextmanager
+def autotuning(choose: _autotune.Chooser | None = None) -> Iterator[list[_autotune.Autotuned]]:
+    """Yields a list that gets each launch of an autotuned kernel. The innermost block's `choose` is asked first."""
+    log: list[_autotune.Autotuned] = []
+    token = _autotune.watchers.set((*_autotune.watchers.get(), (choose, log)))
+    _update_open_blocks(+1)
+    try:
+        yield log
+    finally:
+        _update_open_blocks(-1)
+        _autotune.watchers.reset(token)

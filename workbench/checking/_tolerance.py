@@ -1,0 +1,193 @@
+"""The default tolerance: how far from the exact result the reference's arithmetic lets an honest kernel be.
+
+Most results are within the plain bound of one rounding, and need nothing more. For the rest, such as attention or a
+long product, the reference is run several times with random rounding errors, and the kernel's must be like those.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ..common import tensors_in
+from ..declaring import Inputs, Op
+from ._bias import biases, significant_bias
+from ._comparison import comparable, plain_bound, raise_if_wrong, same_elements, typical, wrong_elements
+from ._mismatch import Mismatch
+from ._rounding import FP8_ACCUMULATOR_STEP, FP32_STEP, Arithmetic, Shadowed, is_fp8
+
+Outputs = dict[str, torch.Tensor]
+
+_SAMPLES = 16
+# In standard deviations of the samples. One element in billions of an honest result is this far out.
+_MAX_ERROR = 8.0
+_MAX_RMS_ERROR = 2.0
+_MAX_BIAS = 3.0
+_MIN_ELEMENTS_FOR_RMS = 64
+# An error of this share of the output's largest value is not one of rounding, so no samples are taken.
+_GROSS_ERROR = 0.25
+
+
+class _Spread(NamedTuple):
+    """The root mean square, over the samples, of each element's error and of the two kinds of bias."""
+
+    deviation: torch.Tensor
+    bias: tuple[float, float]
+
+
+class _Fault(NamedTuple):
+    wrong: torch.Tensor | None  # None if only the errors as a whole are wrong
+    problem: str = ""
+
+
+class Tolerance:
+    """`reference` computes the outputs from a fresh copy of the inputs. `native` is what it gave."""
+
+    def __init__(self, op: Op, inputs: Inputs, reference: Callable[[], Outputs], native: Outputs) -> None:
+        self._reference, self._native = reference, native
+        dtypes = {tensor.dtype for tensor in tensors_in([inputs, native]).values() if tensor.is_floating_point()}
+        self._has_fp8 = any(map(is_fp8, dtypes))
+        self._arithmetic = Arithmetic(
+            operand_step=max((torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize == 2), default=0.0),
+            allow_tf32=op.allow_tf32,
+            product_step=FP8_ACCUMULATOR_STEP if op.allow_fp8_accumulation else FP32_STEP,
+        )
+        self._spreads: dict[Arithmetic, dict[str, _Spread]] = {}
+
+    def verify(self, name: str, got: torch.Tensor, precise: torch.Tensor, differs: torch.Tensor) -> None:
+        """`differs` marks the elements that are not the same as the reference's."""
+        if not got.is_floating_point() or is_fp8(got.dtype):
+            return self._verify_quantised(name, got, precise, differs)
+        wrong = differs & wrong_elements(got, precise)
+        if not wrong.any() and significant_bias(got, precise) is None:
+            return
+        if _is_gross(got, precise, wrong) or not self._can_model(name):
+            raise_if_wrong(name, wrong, got, precise)
+            return
+        if (fault := self._fault(name, got, wrong, self._arithmetic)) is not None:
+            cause = self._missing_option(name, got, wrong)
+            if fault.wrong is None:
+                raise Mismatch(f"the elements of {name} are {fault.problem}{cause}", output=name)
+            raise_if_wrong(name, fault.wrong, got, self._exact[0][name], cause or self._likely_cause(name, got))
+
+    @functools.cached_property
+    def _exact(self) -> tuple[Outputs, bool]:
+        """The outputs without any rounding but that of quantising, and whether the reference quantises."""
+        mode = Shadowed(self._arithmetic)
+        return mode.run(self._reference), mode.quantises
+
+    def _can_model(self, name: str) -> bool:
+        """False if the reference does what the shadows cannot follow, such as launch a kernel of its own."""
+        try:
+            self._spread(self._arithmetic)
+            native = self._native[name]
+            return self._fault(name, native, torch.ones_like(native, dtype=torch.bool), self._arithmetic) is None
+        except (RuntimeError, TypeError):  # too little memory included: the plain bound then decides
+            return False
+
+    def _spread(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
+        if arithmetic not in self._spreads:
+            exact = {name: t for name, t in self._exact[0].items() if t.is_floating_point() and t.numel()}
+            squares = {
+                name: (torch.zeros_like(t), torch.zeros(2, dtype=t.dtype, device="cpu")) for name, t in exact.items()
+            }
+            for seed in range(_SAMPLES):
+                sample = Shadowed(arithmetic, seed).run(self._reference)
+                for name, (elements, leanings) in squares.items():
+                    elements += (sample[name] - exact[name]).nan_to_num(0, 0, 0).square()
+                    leanings += leanings.new_tensor([bias.value for bias in biases(sample[name], exact[name])]).square()
+            self._spreads[arithmetic] = {
+                name: _Spread((elements / _SAMPLES).sqrt(), tuple((leanings / _SAMPLES).sqrt().tolist()))
+                for name, (elements, leanings) in squares.items()
+            }
+        return self._spreads[arithmetic]
+
+    def _fault(self, name: str, got: torch.Tensor, suspect: torch.Tensor, arithmetic: Arithmetic) -> _Fault | None:
+        exact, spread = self._exact[0][name], self._spread(arithmetic)[name]
+        error, plain = (got.double() - exact).abs(), plain_bound(exact, got.dtype)
+        is_near = (error <= plain + _MAX_ERROR * spread.deviation) | same_elements(got, exact.to(got.dtype))
+        if (wrong := suspect & ~is_near & (exact.isfinite() | ~same_elements(got, self._native[name]))).any():
+            return _Fault(wrong)
+        # The reference may round with a bias of its own, which a kernel is free to share.
+        own = biases(self._native[name], exact)
+        allowed = [abs(bias.value) + _MAX_BIAS * sampled for bias, sampled in zip(own, spread.bias, strict=True)]
+        if bias := significant_bias(got, exact, (allowed[0], allowed[1])):
+            return _Fault(None, str(bias))
+        # The last rounding has a deviation of at most 0.29 of the plain bound.
+        relative = (error / (spread.deviation.square() + (0.29 * plain).square()).sqrt())[error.isfinite()]
+        if len(relative) >= _MIN_ELEMENTS_FOR_RMS and (rms := float(relative.square().mean().sqrt())) > _MAX_RMS_ERROR:
+            return _Fault(None, f"{rms:.1f} times as far off as rounding explains: an accumulator may be too narrow")
+        return None
+
+    def _missing_option(self, name: str, got: torch.Tensor, suspect: torch.Tensor) -> str:
+        """Names the option with which the result would have passed, if there is one."""
+        options = {}
+        if not self._arithmetic.allow_tf32:
+            advice = "TF32, the default of tl.dot on fp32. Pass it input_precision='ieee', or declare allow_tf32=True"
+            options[advice] = dataclasses.replace(self._arithmetic, allow_tf32=True)
+        if self._has_fp8:
+            advice = (
+                "the short accumulator of fp8 tensor cores. Pass tl.dot max_num_imprecise_acc=128, "
+                "or declare allow_fp8_accumulation=True"
+            )
+            options[advice] = dataclasses.replace(self._arithmetic, product_step=FP8_ACCUMULATOR_STEP)
+        passing = (advice for advice, other in options.items() if self._fault(name, got, suspect, other) is None)
+        return next((f". The errors are like those of {advice}" for advice in passing), "")
+
+    def _likely_cause(self, name: str, got: torch.Tensor) -> str:
+        exact = self._exact[0][name]
+        if bias := significant_bias(got, exact):
+            return f". All are {bias}"
+        size = exact.nan_to_num(0, 0, 0).abs()
+        relative = ((got.double() - exact) / size.maximum(typical(size))).nan_to_num(0, 0, 0)
+        if (rms := float(relative.square().mean().sqrt())) < 0.05 and relative.abs().max() < 20 * rms:
+            return (
+                f". The errors are small and widespread ({100 * rms:.2g}% of a typical element): an accumulator or an "
+                "intermediate value is narrower than the reference's, or a small term is missing. "
+                "If that is intended, give the op an rtol or atol"
+            )
+        return ""
+
+    @functools.cached_property
+    def _quantised_range(self) -> list[Outputs]:
+        """The outputs when every value near a rounding boundary goes down, and when every one goes up."""
+        try:
+            exact, quantises = self._exact
+            return (
+                [exact, *(Shadowed(self._arithmetic, lean=n).run(self._reference) for n in (-1, 1))]
+                if quantises
+                else []
+            )
+        except (RuntimeError, TypeError):
+            return []
+
+    def _verify_quantised(self, name: str, got: torch.Tensor, precise: torch.Tensor, differs: torch.Tensor) -> None:
+        wrong, native, cause = differs & wrong_elements(got, precise), self._native[name], ""
+        if wrong.any() and got.dtype != torch.bool and (runs := self._quantised_range):
+            values = comparable(got).double()
+            ends = torch.stack([comparable(run[name]).double() for run in (self._native, *runs)])
+            # Values that are packed into one integer are not ordered, so only neighbouring steps count as a range.
+            is_between = (ends.amin(0) <= values) & (values <= ends.amax(0)) & (_steps(got, native) <= 1)
+            wrong &= ~(is_between | (ends == values).any(0))
+            if (_steps(got, native)[wrong] <= 1).all():
+                is_shrunk = (values.abs() < ends[0].abs())[wrong].double().mean() > 0.95
+                cause = ". Each is one step off, though it is not near a rounding boundary: "
+                cause += (
+                    "the kernel truncates, or its scale is off" if is_shrunk else "its scale or its rounding differs"
+                )
+        raise_if_wrong(name, wrong, got, native if is_fp8(got.dtype) else precise, cause)
+
+
+def _steps(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """How many representable values apart they are. An fp8 value's bits, without the sign, count its steps from 0."""
+    if not is_fp8(got.dtype):
+        return (got.double() - expected.double()).abs()
+    first, second = ((t.view(torch.uint8) & 127) * t.float().sign().nan_to_num(1) for t in (got, expected))
+    return (first - second).abs()
+
+
+def _is_gross(got: torch.Tensor, precise: torch.Tensor, wrong: torch.Tensor) -> bool:
+    errors = (got[wrong].double() - precise[wrong].double()).abs()
+    return not (errors <= _GROSS_ERROR * precise.nan_to_num(0, 0, 0).abs().max()).all()
