@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,15 +10,32 @@ import sys
 import pytest
 import torch
 
+import workbench as wb
+from scripts._recordings import _sweeps, matches
 from scripts.describe_launches import launches
 from scripts.stamps import ADVICE, unmarked
 from serving_kernels.runtime import CudaKernel
 from tests.support import ROOT, ROW_SUM, python, run_cell
-from workbench.declaring import meta_inputs
+from workbench.declaring import label, meta_inputs, narrowed
 
 
 def test_every_table_and_result_matches_its_source_or_is_marked_stale():
     assert not (names := unmarked()), f"The source of {', '.join(names)} has changed since it was measured. {ADVICE}"
+
+
+@pytest.mark.parametrize("name", wb.ops)
+def test_each_case_still_looks_up_the_entry_that_was_tuned_for_it(name):
+    op = wb.ops[name]
+    for sweep in _sweeps(op) if matches(op) else []:
+        for trial in sweep.best:
+            inputs = meta_inputs(op, narrowed(op.cases, op.checks, trial.case)[0])
+            assert sweep.table_cases[label(trial.case)].items() <= op.table_case(**inputs).items()
+
+
+def test_no_launcher_has_a_branch_that_the_proof_would_not_follow():
+    """The proof runs launchers on meta tensors."""
+    for path in (ROOT / "kernels").rglob("*_impl.py"):
+        assert not re.search(r"\.is_(cuda|cpu|meta)\b|device\.type", path.read_text()), path
 
 
 def described(source):

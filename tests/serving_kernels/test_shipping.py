@@ -1,10 +1,12 @@
 """What `shipped_op` gives an op. Each built-in op is found through its declaration, so none is listed here."""
 
+import functools
 import importlib
 import inspect
 import pickle
 import sys
 import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import serving_kernels as sk
 import workbench as wb
-from serving_kernels.runtime.dispatch import Backends
+from serving_kernels.runtime.dispatch import Backends, shipped_op
 from tests.serving_kernels.calls import assert_as_reference, every_call, tensors
 from tests.support import DEVICE, repeating
 from workbench.checking import Expectation
@@ -93,7 +95,52 @@ def test_jit_trace_and_tensor_subclasses_see_the_op(backend, device):
     assert make_fx(torch.func.functionalize(reduce))(x)(2 * x).unique().tolist() == [6]
 
 
+def test_the_reference_of_an_op_that_writes_can_be_functionalized():
+    logits = torch.randn(3, 8)
+    assert torch.equal(torch.func.functionalize(sk.topk_route)(logits, 2).ids, sk.topk_route(logits, 2).ids)
+
+
+def test_a_strided_output_compiles_without_a_graph_break():
+    def into_columns(x, buffer):
+        sk.sum_reduce(x, out=buffer[:, :8])
+
+    compiled = torch.compile(into_columns, fullgraph=True, backend="aot_eager")
+    compiled(torch.ones(2, 3, 8, device=DEVICE), buffer := torch.zeros(2, 16, device=DEVICE))
+    assert buffer.tolist() == [[3] * 8 + [0] * 8] * 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, ids: sk.topk_route(x, 2, shared_experts=1),
+        lambda x, ids: sk.topk_postprocess(x, ids),
+        lambda x, ids: sk.topk_postprocess(x, ids, None),
+    ],
+)
+def test_a_traced_call_refuses_what_an_eager_one_does(call):
+    for run in (call, make_fx(call, tracing_mode="fake")):
+        with pytest.raises(TypeError):
+            run(torch.ones(2, 4), torch.zeros(2, 4, dtype=torch.int32))
+
+
+def test_a_result_that_tracing_would_change_is_refused():
+    def add_to(x: torch.Tensor, total: torch.Tensor | None = None, *, scale: float = 1.0, n: int) -> torch.Tensor:
+        return x + 1
+
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x.mul_(2)
+
+    x, ship = torch.ones(2), functools.partial(shipped_op, table_case=dict, untuned="triton")
+    with mock.patch("serving_kernels.runtime.dispatch._shipping.Backends"):
+        optional, required = ship(writes="total")(add_to), ship(writes="x")(double)
+    with pytest.raises(TypeError, match="writes total and so must return it"):
+        make_fx(lambda x, total: optional(x, total, n=1))(x, x.clone())
+    with pytest.raises(TypeError, match="writes x and so must not return it"):
+        make_fx(lambda x: required(x))(x)
+
+
 def test_an_op_is_an_ordinary_function():
+    assert inspect.getfullargspec(sk.topk_route).args[:2] == ["logits", "top_k"]
     assert pickle.loads(pickle.dumps(sk.topk_route)) is sk.topk_route
     assert list(inspect.signature(sk.masked_argmax).parameters) == ["logits", "bitmask", "vocab_size", "backend"]
     x = torch.ones(1, 2, 4, device=DEVICE)

@@ -27,6 +27,13 @@ def test_built_in_ops_pass(name):
     assert [outcome.refused for outcome in report.outcomes if outcome.refused] == []
 
 
+@pytest.mark.no_gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", [name for name, op in wb.ops.items() if "cuda" in op.impls])
+def test_built_in_cuda_kernels_pass_in_the_emulator(name):
+    assert wb.check(wb.ops[name]["cuda"], isolate=False, **wb.ops[name].checks[1])
+
+
 @pytest.mark.parametrize("isolate", [False, True])
 def test_a_kernel_and_its_helper_from_a_cell(isolate):
     assert wb.check(run_cell(ROW_SUM)["tiled"], isolate=isolate).passed == 2

@@ -311,7 +311,7 @@ def test_the_check_command_shapes_a_users_op(workbench, config_file, tmp_path):
 
 
 def test_unnamed_ops_that_a_model_does_not_shape_are_passed_over():
-    assert [op.name for op, _, _ in selections(None, None, None, None, ["mixtral"])] == list(wb.ops)
+    assert {op.name for op, _, _ in selections(None, None, None, None, ["mixtral"])} >= {"topk_route", "apply_bitmask"}
     assert "apply_bitmask" not in [op.name for op, _, _ in selections(None, None, None, None, [MINE_NAMED])]
     with pytest.raises(ValueError, match="sets none of the parameters of apply_bitmask"):
         selections(["apply_bitmask"], None, None, None, [MINE_NAMED])

@@ -26,6 +26,7 @@ class Parameters:
         kinds = {each.name: union_members(each.annotation) for each in listed}
         self.dataclasses: dict[str, Any] = {name: kind for name, (kind, *_) in kinds.items() if is_dataclass(kind)}
         self.tuples = [name for name in kinds if tuple in kinds[name]]
+        self._names, self._required = set(kinds), [each.name for each in listed if each.default is each.empty]
         self._optional = {name for name in kinds if types.NoneType in kinds[name]}
         self._types = {name: first for name, (first, *rest) in kinds.items() if rest in ([], [types.NoneType])}
 
@@ -44,7 +45,8 @@ class Parameters:
             elif isinstance(value, torch.Tensor):
                 tensors[name] = value
             elif kind and name in self.dataclasses:
-                tensors |= {f"{name}.{k}": item for k, item in vars(value).items() if isinstance(item, torch.Tensor)}
+                items = ((key, getattr(value, key)) for key in kind.__dataclass_fields__)
+                tensors |= {f"{name}.{key}": item for key, item in items if isinstance(item, torch.Tensor)}
         if len({tensor.device for tensor in tensors.values()}) > 1:
             first = next(tensors[name] for name in self.signature.parameters if name in tensors)
             for name, tensor in tensors.items():
@@ -58,3 +60,11 @@ class Parameters:
         if len(given) < len(args) + len(kwargs):
             self.signature.bind(*args, **kwargs)  # raises the usual TypeError for surplus or duplicate arguments
         return given
+
+    def require_complete(self, given: dict[str, Any]) -> None:
+        """For a traced call, where the schema's flattened fields would otherwise pass for parameters."""
+        if any(name not in self._names for name in given) or any(name not in given for name in self._required):
+            self.signature.bind(**given)
+        for name, kind in self.dataclasses.items():
+            if name in given and given[name] is None and name not in self._optional:
+                raise TypeError(f"{name} is NoneType but must be a {kind.__name__}")

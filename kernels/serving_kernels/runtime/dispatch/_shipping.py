@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 
+from ..torch_private import is_functional_on_cpu
 from . import _torch_ops
 from ._backends import Backends
 from ._launch_cache import LaunchCache
@@ -61,14 +62,23 @@ def shipped_op(
 
         def traced(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             given = parameters.by_name(args, kwargs)
+            parameters.require_complete(given)
             return when_traced(op, **given) if when_traced else op(**given)
 
+        def traced_eagerly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            # `torch.func.functionalize` refuses a custom op that writes, but can follow the reference on a CPU.
+            is_reference = kwargs.get("backend", "auto") in ("auto", "reference")
+            if is_reference and any(map(is_functional_on_cpu, (*args, *kwargs.values()))):
+                return checked(args, kwargs)
+            return traced(args, kwargs)
+
         def call(*args: Any, **kwargs: Any) -> Any:
-            return traced(args, kwargs) if torch.compiler.is_compiling() else cached(args, kwargs, traced)
+            return traced(args, kwargs) if torch.compiler.is_compiling() else cached(args, kwargs, traced_eagerly)
 
         # Dynamo limits the recompilations per code object, so each op gets its own code object.
         call.__code__ = call.__code__.replace(co_name=name)
         shipped = cast(ShippedOp[P, R], functools.wraps(function)(call))
+        vars(shipped)["__signature__"] = parameters.signature  # for tools that do not follow `__wrapped__`
         shipped.backends = Backends(name, function.__module__, table_case, untuned, empty, optional_fields)
         return shipped
 

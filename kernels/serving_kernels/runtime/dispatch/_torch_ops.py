@@ -34,7 +34,11 @@ def register(name: str, parameters: Parameters, writes: str | None, run: Call) -
     def implementation(given: dict[str, Any]) -> Any:
         for key, kind in parameters.dataclasses.items():
             given[key] = kind(**{field: given.pop(field) for field in fields[key] if field in given})
-        return run((), given)
+        written, result = given.get(writes or ""), run((), given)
+        if written is not None and (result is written) != bool(out):  # a traced call would return something else
+            rule = "must return it, since it is optional" if out else "must not return it"
+            raise TypeError(f"{name} writes {writes} and so {rule}")
+        return result
 
     def implementation_into(given: dict[str, Any]) -> None:
         try:
@@ -56,8 +60,9 @@ def register(name: str, parameters: Parameters, writes: str | None, run: Call) -
             if (value := given.pop(key, None)) is not None:
                 given.update({field: getattr(value, field) for field in names})
         if out and given.get(out) is not None:
-            _call(into, given)
-            return given[out]
+            output = given.pop(out)
+            _call(into, given, output)  # by position, because Dynamo has rules of its own for a keyword named `out`
+            return output
         given.pop(out, None)
         result = _call(functional, given)
         return returns(*result) if is_named_tuple else result
@@ -71,7 +76,10 @@ def _flattened(parameters: Parameters) -> tuple[dict[str, Parameter], list[str]]
     mutated: list[str] = []
     for name, parameter in parameters.signature.parameters.items():
         if kind := parameters.dataclasses.get(name):
-            flat += inspect.signature(kind, eval_str=True).parameters.values()
+            fields = inspect.signature(kind, eval_str=True).parameters.values()
+            if parameter.default is None and any(each.default is Parameter.empty for each in fields):
+                raise TypeError(f"{name} is optional, so every field of {kind.__name__} needs a default")
+            flat += fields
             mutated += [field.name for field in dataclasses.fields(kind) if field.metadata.get("written")]
         elif {torch.Tensor, types.NoneType} <= {*union_members(parameter.annotation)}:
             flat.append(parameter.replace(annotation=torch.Tensor | None))
@@ -81,6 +89,7 @@ def _flattened(parameters: Parameters) -> tuple[dict[str, Parameter], list[str]]
 
 
 def _define(name: str, flat: list[Parameter], returns: Any, mutated: list[str], run: Callable[..., Any]) -> Any:
+    flat = sorted(flat, key=lambda each: each.default is not Parameter.empty)  # a required keyword moves forward
     names = [each.name for each in flat]
 
     def kernel(*args: Any) -> Any:
@@ -97,12 +106,13 @@ def _define(name: str, flat: list[Parameter], returns: Any, mutated: list[str], 
     return getattr(torch.ops.serving_kernels, name)
 
 
-def _call(op: Any, given: dict[str, Any]) -> Any:
+def _call(op: Any, given: dict[str, Any], *first: torch.Tensor) -> Any:
     if all(isinstance(value, _TRACEABLE) for value in given.values()):
-        return op(**given)
+        return op(*first, **given)
     # Dynamo treats a NumPy number as a tensor, so a call that has one runs outside the compiled graph.
-    return torch.compiler.disable(_with_plain_numbers)(op, given)
+    return torch.compiler.disable(_with_plain_numbers)(op, given, *first)
 
 
-def _with_plain_numbers(op: Any, given: dict[str, Any]) -> Any:
-    return op(**{name: value.item() if type(value).__module__ == "numpy" else value for name, value in given.items()})
+def _with_plain_numbers(op: Any, given: dict[str, Any], *first: torch.Tensor) -> Any:
+    plain = {name: value.item() if type(value).__module__ == "numpy" else value for name, value in given.items()}
+    return op(*first, **plain)
