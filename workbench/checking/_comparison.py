@@ -112,6 +112,8 @@ def _hint(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> str:
                 "or were computed from unwritten memory"
             )
     if got.is_floating_point() and not is_fp8(dtype) and len(got) > 3:
+        if not got.any():
+            return ", and all of those are 0"
         ratios = got.double() / expected.double()
         factor = float(ratios.median())
         if abs(factor - 1) > 0.05 and ((ratios - factor).abs() <= 0.02 * abs(factor)).all():

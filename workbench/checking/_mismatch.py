@@ -51,7 +51,7 @@ def at_elements(name: str, wrong: torch.Tensor, got: torch.Tensor, expected: tor
     matrix = wrong.reshape(-1, wrong.shape[-1] if wrong.dim() else 1)
     size = tuple(min(actual, limit) for actual, limit in zip(matrix.shape, _MAP_SIZE, strict=True))
     return Mismatch(
-        f"{name}{list(index)} is {_formatted(got[index])} but should be {_formatted(expected[index])}; "
+        f"{name}{list(index) or ''} is {_formatted(got[index])} but should be {_formatted(expected[index])}; "
         f"{int(wrong.sum())} of {wrong.numel()} elements are wrong{hint}",
         output=name,
         index=index,

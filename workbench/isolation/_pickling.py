@@ -10,6 +10,7 @@ import marshal
 import os
 import pickle
 import pkgutil
+import re
 import sys
 import types
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ..common import meta_tensor
+from ..common import bits, meta_tensor
 from ..declaring import is_installed
 
 _OWN_PACKAGES = ("serving_kernels", "workbench")
@@ -67,7 +68,13 @@ class _Pickler(cloudpickle.Pickler):
             return _jit, (type(value), function, options)
         elif isinstance(value, torch.Tensor) and value.is_meta:  # torch's own pickling loses the alignment
             return meta_tensor, (tuple(value.shape), value.stride(), value.storage_offset(), value.dtype)
+        elif isinstance(value, torch.Tensor) and re.match(r"torch\.(float[48]|uint[1-6])", str(value.dtype)):
+            return _viewed, (bits(value.detach()), value.dtype)  # torch pickles its newer dtypes, but cannot load them
         return super().reducer_override(value)
+
+
+def _viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.view(dtype)
 
 
 def _require_unchanged(kernel: Any) -> None:

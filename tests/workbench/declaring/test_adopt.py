@@ -60,6 +60,11 @@ def test_the_example_keeps_its_layout_and_is_not_changed():
     assert (example == 1).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.bool])
+def test_an_example_of_any_dtype_reaches_the_worker(dtype):
+    assert wb.check(wb.adopt(lambda x: x.half().float(), lambda x: x.float(), torch.arange(8).to(dtype)))
+
+
 def test_an_argument_counts_as_written_even_if_its_values_stay():
     assert wb.adopt(torch.relu_, lambda x: x.clamp_(min=0), torch.ones(4)).op.writes == ("x",)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language.extra import cuda
 from triton.language.extra import libdevice as portable_libdevice
@@ -23,6 +24,10 @@ def _round_half_away(x: np.ndarray) -> np.ndarray:
     return np.copysign(np.floor(np.abs(x) + 0.5), x)
 
 
+def _special(name: str, x: np.ndarray) -> np.ndarray:
+    return getattr(torch.special, name)(torch.from_numpy(x)).numpy()
+
+
 def _unsigned(x: np.ndarray) -> np.ndarray:
     return x.view(f"u{x.itemsize}")
 
@@ -31,11 +36,12 @@ _bit_length = np.vectorize(lambda x: int(x).bit_length())
 _ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 _SAME_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint"
 _SAME_IN_NUMPY += " copysign fmod hypot isnan isinf signbit abs fabs fmin fmax ldexp"
-_IN_SCIPY = {"erf": "erf", "erfc": "erfc", "erfinv": "erfinv", "normcdf": "ndtr", "lgamma": "gammaln"}
+_IN_TORCH = {"erf": "erf", "erfc": "erfc", "erfinv": "erfinv", "normcdf": "ndtr", "lgamma": "gammaln"}
 
 # By libdevice's name, without `__nv_`, `fast_`, the `f` of fp32 and the `_rn` of rounding to nearest.
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
+    **{name: functools.partial(_special, in_torch) for name, in_torch in _IN_TORCH.items()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **{f"{a}2{b}_{mode}": _ROUNDINGS[mode] for a in ("float", "double") for b in ("int", "ll") for mode in _ROUNDINGS},
     **{"nearbyint": np.rint, "llrint": np.rint, "round": _round_half_away, "llround": _round_half_away},
@@ -58,10 +64,6 @@ def _function(symbol: str) -> Callable[..., np.ndarray]:
     for candidate in (name, bare, bare.removesuffix("f"), bare.removesuffix("ll"), re.sub(r"^[fd]|f$", "", bare)):
         if candidate in _FUNCTIONS:
             return _FUNCTIONS[candidate]
-        if candidate in _IN_SCIPY:
-            import scipy.special
-
-            return getattr(scipy.special, _IN_SCIPY[candidate])
     raise NotInterpretable(f"the interpreter cannot run libdevice's {name}")
 
 
