@@ -24,6 +24,8 @@ FP32_STEP = 2.0**-23
 TF32_STEP = 2.0**-10
 # Hopper's tensor cores keep about this much of an fp8 product's running sum.
 FP8_ACCUMULATOR_STEP = 2.0**-13
+# fp8 kernels move that sum to fp32 after each block of 128 terms, which is as exact as such a product usually gets.
+FP8_BLOCK = 128
 # How close to a rounding boundary fp32 arithmetic may leave a value undecided, relative to its size.
 NEAR_BOUNDARY = 2e-6
 
@@ -42,14 +44,12 @@ _MOVES = {
 class Arithmetic:
     """The rounding that a kernel is assumed to do, besides that of the reference's own dtypes.
 
-    Each step is the distance between neighbouring numbers, relative to their size.
+    A step is the distance between neighbouring numbers, relative to their size.
     """
 
     operand_step: float = 0.0  # of the factors of a matrix product, where an earlier op computed them
     allow_tf32: bool = False
-    product_step: float = FP32_STEP  # of a matrix product's accumulator
-    sum_step: float = FP32_STEP  # of any other sum's
-    elementwise_step: float = FP32_STEP
+    fp8_terms: float = 0  # how many terms of a product are summed in the short accumulator before they move to fp32
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
@@ -125,7 +125,7 @@ class Shadowed(LightDispatchMode):
             for path, wide in tensors_in(func(*wide_args, **wide_kwargs)).items():
                 if (real := outputs[path]).is_floating_point() and real.shape == wide.shape:
                     if self._seed is not None and name not in _MOVES and real.dtype != torch.float64:
-                        wide = wide * (1 + 2 * self._arithmetic.elementwise_step * self._noise(wide)) + error
+                        wide = wide * (1 + 2 * FP32_STEP * self._noise(wide)) + error
                     self._store(real, wide)
         return result
 
@@ -157,12 +157,7 @@ class Shadowed(LightDispatchMode):
         if self._seed is None or not (name in _PRODUCTS or name in _SUMS) or not args[0].is_floating_point():
             return 0.0
         if name in _PRODUCTS:
-            first, second = args[_PRODUCTS[name] : _PRODUCTS[name] + 2]
-            terms, step, total = first.shape[-1], self._arithmetic.product_step, first @ second
-            size = (first.square() @ second.square()).sqrt() + total.abs()
-            # Tensor cores truncate as they add, so besides a random walk there is a drift, which all elements share.
-            drift = terms / 32 * (size * self._noise(size) + total * self._noise(total.new_empty(())))
-            return (step * (math.sqrt(terms) * size * self._noise(size) + drift)).nan_to_num(0, 0, 0)
+            return self._product_error(*args[_PRODUCTS[name] : _PRODUCTS[name] + 2])
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         add_up = getattr(torch.ops.aten, name)
         squares = add_up(args[0].square(), *args[1:], **kwargs)
@@ -170,7 +165,21 @@ class Shadowed(LightDispatchMode):
             args[0].shape[args[1]] if name == "cumsum" and args[0].dim() else args[0].numel() / max(1, squares.numel())
         )
         size = (squares / max(1, terms) if name == "mean" else squares).sqrt() + add_up(*args, **kwargs).abs()
-        return (self._arithmetic.sum_step * math.sqrt(terms) * size * self._noise(size)).nan_to_num(0, 0, 0)
+        return (FP32_STEP * math.sqrt(terms) * size * self._noise(size)).nan_to_num(0, 0, 0)
+
+    def _product_error(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        """Tensor cores truncate as they add. Besides a random walk that makes a drift, which all elements share.
+
+        The drift is largest when the terms have one sign. The factors are fitted to an H100's errors.
+        """
+        terms, total = first.shape[-1], first @ second
+        size = (first.square() @ second.square()).sqrt() + total.abs()
+        one_sided = (first.sign() @ second.sign()).abs()
+        walk, drift = size * self._noise(size), total * self._noise(total.new_empty(()))
+        error = FP32_STEP * ((math.sqrt(terms) + terms / 32) * walk + (terms / 32 + one_sided / 6) * drift)
+        if short := min(terms, self._arithmetic.fp8_terms):
+            error += FP8_ACCUMULATOR_STEP * 0.75 * (math.sqrt(short) * walk + one_sided * short / terms * drift)
+        return error.nan_to_num(0, 0, 0)
 
     def _convert(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """A cast or a rounding. One that quantises starts from the shadow, and its result is exact from then on."""

@@ -6,6 +6,7 @@ long product, the reference is run several times with random rounding errors, an
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ from ..common import tensors_in
 from ..declaring import Inputs, Op
 from ._bias import biases, significant_bias
 from ._comparison import comparable, plain_bound, raise_if_wrong, same_elements, typical, wrong_elements
-from ._mismatch import Mismatch
-from ._rounding import FP8_ACCUMULATOR_STEP, FP32_STEP, Arithmetic, Shadowed, is_fp8
+from ._mismatch import Mismatch, at_elements
+from ._rounding import FP8_BLOCK, Arithmetic, Shadowed, is_fp8
 
 Outputs = dict[str, torch.Tensor]
 
@@ -48,11 +49,11 @@ class Tolerance:
     def __init__(self, op: Op, inputs: Inputs, reference: Callable[[], Outputs], native: Outputs) -> None:
         self._reference, self._native = reference, native
         dtypes = {tensor.dtype for tensor in tensors_in([inputs, native]).values() if tensor.is_floating_point()}
-        self._has_fp8 = any(map(is_fp8, dtypes))
+        given = {tensor.dtype for tensor in tensors_in(inputs).values()}
         self._arithmetic = Arithmetic(
             operand_step=max((torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize == 2), default=0.0),
             allow_tf32=op.allow_tf32,
-            product_step=FP8_ACCUMULATOR_STEP if op.allow_fp8_accumulation else FP32_STEP,
+            fp8_terms=math.inf if op.allow_fp8_accumulation else FP8_BLOCK * any(map(is_fp8, given)),
         )
         self._spreads: dict[Arithmetic, dict[str, _Spread]] = {}
 
@@ -70,7 +71,9 @@ class Tolerance:
             cause = self._missing_option(name, got, wrong)
             if fault.wrong is None:
                 raise Mismatch(f"the elements of {name} are {fault.problem}{cause}", output=name)
-            raise_if_wrong(name, fault.wrong, got, self._exact[0][name], cause or self._likely_cause(name, got))
+            if cause:
+                raise at_elements(name, fault.wrong, got, self._exact[0][name], cause)
+            raise_if_wrong(name, fault.wrong, got, self._exact[0][name], self._likely_cause(name, got))
 
     @functools.cached_property
     def _exact(self) -> tuple[Outputs, bool]:
@@ -127,12 +130,12 @@ class Tolerance:
         if not self._arithmetic.allow_tf32:
             advice = "TF32, the default of tl.dot on fp32. Pass it input_precision='ieee', or declare allow_tf32=True"
             options[advice] = dataclasses.replace(self._arithmetic, allow_tf32=True)
-        if self._has_fp8:
+        if self._arithmetic.fp8_terms == FP8_BLOCK:
             advice = (
                 "the short accumulator of fp8 tensor cores. Pass tl.dot max_num_imprecise_acc=128, "
                 "or declare allow_fp8_accumulation=True"
             )
-            options[advice] = dataclasses.replace(self._arithmetic, product_step=FP8_ACCUMULATOR_STEP)
+            options[advice] = dataclasses.replace(self._arithmetic, fp8_terms=math.inf)
         passing = (advice for advice, other in options.items() if self._fault(name, got, suspect, other) is None)
         return next((f". The errors are like those of {advice}" for advice in passing), "")
 

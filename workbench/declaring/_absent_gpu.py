@@ -1,4 +1,7 @@
-"""Let a launcher that asks about its GPU reach its kernels on a machine without one. It is told of an H100."""
+"""Let a launcher that insists on a GPU reach its kernels with CPU or meta tensors, to be interpreted or compiled.
+
+On a machine without a GPU, it is told of an H100.
+"""
 
 import contextlib
 import sys
@@ -24,6 +27,22 @@ _ANSWERS = {
     "synchronize": lambda device=None: None,
     "device": contextlib.nullcontext,
 }
+_real_properties = torch.cuda.get_device_properties
+
+
+def _gpu_for(device: Any) -> Any:
+    return None if str(device) in ("cpu", "meta") else device
+
+
+class _DeviceGuard(torch.cuda.device):
+    def __init__(self, device: Any) -> None:
+        super().__init__(_gpu_for(device))
+
+
+_ANSWERS_WITH_GPU: dict[str, Any] = {
+    "get_device_properties": lambda device=None: _real_properties(_gpu_for(device)),
+    "device": _DeviceGuard,
+}
 _KNOW_BETTER = ("torch", "triton", "serving_kernels", "workbench")
 
 
@@ -39,5 +58,6 @@ class _TensorsOnGpu(TorchFunctionMode):
 
 @contextlib.contextmanager
 def as_if_on_gpu() -> Iterator[None]:
-    with mock.patch.multiple(torch.cuda, **_ANSWERS), _TensorsOnGpu():  # type: ignore[call-overload]
+    answers: dict[str, Any] = _ANSWERS_WITH_GPU if torch.cuda.is_available() else _ANSWERS
+    with mock.patch.multiple(torch.cuda, **answers), _TensorsOnGpu():
         yield

@@ -19,11 +19,6 @@ from ._inputs import device
 from ._op import AUTOTUNED, Function, Impl, Inputs, Op, op, with_configs
 
 
-@functools.cache
-def _has_gpu() -> bool:
-    return torch.cuda.is_available()
-
-
 def adopted_op(
     launcher: Function, reference: Function, args: Sequence[Any], kwargs: Inputs, options: Mapping[str, Any]
 ) -> tuple[Op, list[str]]:
@@ -48,10 +43,10 @@ def adopted_impl(declared: Op, launcher: Function, positional: list[str], autotu
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         config = {name: kwargs.pop(name) for name in tunable if name in kwargs}
-        has_gpu = _has_gpu()
-        if has_gpu and not config:  # the path whose host time is measured
+        is_on_gpu = _is_on_gpu((*args, *kwargs.values()))
+        if is_on_gpu and not config:  # the path whose host time is measured
             return call_as_given(launcher, positional, *args, **kwargs)
-        with contextlib.nullcontext() if has_gpu else as_if_on_gpu(), running_with(config, prefixes):
+        with contextlib.nullcontext() if is_on_gpu else as_if_on_gpu(), running_with(config, prefixes):
             return call_as_given(launcher, positional, *args, **kwargs)
 
     # The source hash follows a function into its own package, so an edit to an installed kernel is noticed.
@@ -66,6 +61,11 @@ def adopted_impl(declared: Op, launcher: Function, positional: list[str], autotu
         impl = with_configs(impl, [{name: c[name] for name in tunable if name in c} for c in configs])
     declared.impls[impl.name] = impl
     return impl
+
+
+def _is_on_gpu(values: tuple[Any, ...]) -> bool:
+    tensors = [value for value in values if isinstance(value, torch.Tensor)] or tensors_in(values).values()
+    return any(tensor.is_cuda for tensor in tensors)
 
 
 def call_as_given(function: Function, positional: list[str], /, *args: Any, **kwargs: Any) -> Any:

@@ -277,7 +277,7 @@ def op(
         "rows" promises only that the last dimension has stride 1.
     scratch: workspace arguments. They start as garbage, may be written, and are never compared.
     allow_tf32: accept matrix products of fp32 that run in TF32, as `tl.dot` does by default.
-    allow_fp8_accumulation: accept fp8 products that are summed in the tensor cores' short accumulator.
+    allow_fp8_accumulation: accept fp8 products that stay in the tensor cores' short accumulator for over 128 terms.
     """
     if cache not in ("cold", "warm"):
         raise ValueError(f"cache is {cache!r} but must be 'cold' or 'warm'")

@@ -1,22 +1,29 @@
 """The settings of the notebook's process that change what a launcher does, and that a worker must therefore share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from triton.runtime import _allocation
 
 
+def _allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
 class Settings(NamedTuple):
-    allocator: Any  # of the scratch memory that TMA descriptors need
+    # Of the scratch memory that TMA descriptors need. The function itself is not sent: Inductor's cannot be pickled.
+    has_allocator: bool
     default_dtype: torch.dtype
     matmul_precision: str
 
     @classmethod
     def current(cls) -> "Settings":
-        return cls(_allocation._allocator.get(), torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision)
+        has_allocator = not isinstance(_allocation._allocator.get(), _allocation.NullAllocator)
+        return cls(has_allocator, torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision)
 
     def apply(self) -> None:
-        triton.set_allocator(self.allocator)
+        if self.has_allocator:
+            triton.set_allocator(_allocate)
         torch.set_default_dtype(self.default_dtype)
         torch.backends.cuda.matmul.fp32_precision = self.matmul_precision

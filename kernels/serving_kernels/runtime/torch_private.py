@@ -20,6 +20,7 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 copy_each = torch._foreach_copy_
 spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
 
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
@@ -33,15 +34,17 @@ class LightDispatchMode(TorchDispatchMode):
 
 def is_tracing(values: Iterable[object]) -> bool:
     """Whether a call with these arguments is being traced by something that sees torch ops but not kernel launches."""
-    if torch.jit.is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+    if torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
         return True
     if dispatch_mode_count() and any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES):
         return True
-    return any(_is_wrapper_tensor(value) for value in values if isinstance(value, torch.Tensor))
-
-
-def _is_wrapper_tensor(value: torch.Tensor) -> bool:
-    return type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch._is_functional_tensor(value)
+    for value in values:
+        if (kind := type(value)) is torch.Tensor:
+            if torch._is_functional_tensor(value):  # type: ignore[arg-type]
+                return True
+        elif getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH) is not _PLAIN_DISPATCH:
+            return True
+    return False
 
 
 def is_functional_on_cpu(value: object) -> bool:

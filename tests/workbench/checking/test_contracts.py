@@ -1,5 +1,8 @@
 """Layouts, workspaces and limits: what is a mismatch, what is a note, and what an op can declare."""
 
+import contextvars
+import threading
+
 import pytest
 import torch
 import triton
@@ -163,6 +166,14 @@ def test_a_triton_kernel_is_checked_without_nvrtc(monkeypatch):
     monkeypatch.setattr(_nvrtc, "compiler_version", missing)
     monkeypatch.setattr("workbench.common._machine.compiler_version", missing)
     assert wb.check(run_cell(ROW_SUM)["tiled"], isolate=False)
+
+
+def test_an_allocator_that_cannot_be_pickled_does_not_stop_a_check():
+    def check(lock):
+        triton.set_allocator(lambda *_: lock)
+        return wb.check(copying(contiguous=True).impl(dense))
+
+    assert contextvars.copy_context().run(check, threading.Lock())
 
 
 @pytest.mark.gpu

@@ -104,8 +104,11 @@ def test_the_short_accumulator_of_fp8_is_named_and_can_be_allowed(out):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("out", [BF16, FP32])
-def test_the_advice_for_fp8_works(out):
-    assert check_product(E4M3, 7168, out=out, imprecise=128)
+@pytest.mark.parametrize("terms", [128, 7168])
+def test_fp8_that_moves_to_fp32_after_each_block_passes(out, terms):
+    assert check_product(E4M3, terms, out=out, imprecise=128)
+    with rejects("is wrong"):
+        check_product(E4M3, terms, out=out, imprecise=128, lost=1)
 
 
 def truncated(values, dtype):

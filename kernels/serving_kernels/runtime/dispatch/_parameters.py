@@ -34,7 +34,11 @@ class Parameters:
         """Check the arguments' types and that all tensors share a device. NumPy numbers become Python numbers."""
         tensors = {}
         for name, value in given.items():
-            kind = None if value is None and name in self._optional else self._types.get(name)
+            if (kind := self._types.get(name)) is torch.Tensor and type(value) is kind:  # the usual case
+                tensors[name] = value
+                continue
+            if kind is str or kind is bool or (value is None and name in self._optional):
+                continue
             if kind is float:
                 given[name] = check.number(name, value)
             elif kind is int:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 
-from ..torch_private import is_functional_on_cpu
+from ..torch_private import increment_versions, is_functional_on_cpu
 from . import _torch_ops
 from ._backends import Backends
 from ._launch_cache import LaunchCache
@@ -53,7 +53,7 @@ def shipped_op(
             result = cast(Any, function)(**given)
             if writes and (written := given.get(writes)) is not None:
                 # Autograd and GraphRunner read the version counter to tell what a kernel has overwritten.
-                torch.autograd.graph.increment_version(written)
+                increment_versions(written if isinstance(written, tuple) else (written,))
             return result
 
         containers = {*parameters.dataclasses, *parameters.tuples}

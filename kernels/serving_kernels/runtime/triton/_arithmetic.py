@@ -46,10 +46,47 @@ def converted(values: np.ndarray, target: Any, toward_zero: bool = False) -> Any
 
 
 def _saturated(values: np.ndarray, storage: np.dtype) -> np.ndarray:
-    """There is no conversion to 8 bits, so such a result is the low byte of a 16-bit one."""
+    """There is no conversion to 8 bits, so such a result is the low byte of a 16-bit one. NaN is 0 below 64 bits."""
     limits = np.iinfo(f"{storage.kind}{max(storage.itemsize, 2)}")
-    values = np.nan_to_num(values.astype(np.longdouble), nan=0)
+    top_bit = limits.min or limits.max // 2 + 1
+    values = np.nan_to_num(values.astype(np.longdouble), nan=top_bit if 8 in (values.itemsize, storage.itemsize) else 0)
     return np.clip(values, limits.min, limits.max).astype(limits.dtype).astype(storage)
+
+
+def flushed(values: np.ndarray) -> np.ndarray:
+    """Triton compiles some fp32 functions so that they take a subnormal number for 0."""
+    is_subnormal = values.dtype == np.float32 and np.abs(values) < np.finfo(np.float32).tiny
+    return np.where(is_subnormal, values * 0, values)
+
+
+def _flushing(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda builder, block: original(builder, TensorHandle(flushed(block.data), block.dtype.scalar))
+
+
+def _fma(builder: Any, *operands: Any) -> Any:
+    x, y, z = (widened(each).data.astype(np.longdouble) for each in operands)
+    kind = operands[2].dtype.scalar
+    return converted((x * y + z).astype(np.float64), kind)
+
+
+def _umulhi(builder: Any, *operands: Any) -> Any:
+    storage = operands[0].data.dtype
+    x, y = (
+        each.data.view(f"u{storage.itemsize}").astype(object if storage.itemsize == 8 else np.uint64)
+        for each in operands
+    )
+    high = (x * y >> 8 * storage.itemsize).astype(f"u{storage.itemsize}")
+    return TensorHandle(high.view(storage), operands[0].dtype.scalar)
+
+
+# Triton 3.6 gets these wrong: it rounds an fma twice, lets NaN through a maximum, and mishandles unsigned integers.
+_WRONG_IN_OLD_TRITON = {
+    "create_fma": _fma,
+    "create_maxnumf": lambda builder, x, y: builder.binary_op(x, y, np.fmax),
+    "create_minnumf": lambda builder, x, y: builder.binary_op(x, y, np.fmin),
+    "create_umulhi": _umulhi,
+    "get_all_ones_value": lambda builder, kind: TensorHandle(~np.zeros(1, _get_np_dtype(kind)), kind.scalar),
+}
 
 
 def _cast(builder: Any, source: Any, target: Any, rounding: Any = None) -> Any:
@@ -108,7 +145,9 @@ def _narrow_sum(operation: Any, block: Any) -> Any:
 def apply_patches(patches: Any) -> None:
     builder = InterpreterBuilder
     replaced = {"cast_impl": _cast, "create_fp_to_fp": _cast, "create_dot": _dot, "create_clampf": _clamp}
-    replaced |= {name: _arithmetic(getattr(builder, name)) for name in ("unary_op", "binary_op", "create_fma")}
+    replaced |= {name: _arithmetic(getattr(builder, name)) for name in ("unary_op", "binary_op")}
+    replaced |= {f"create_{n}": _flushing(getattr(builder, f"create_{n}")) for n in ("floor", "ceil", "sqrt", "rsqrt")}
+    replaced |= _WRONG_IN_OLD_TRITON
     for name, method in replaced.items():
         patches.set_attr(builder, name, method)
     patches.set_attr(builder, "get_bf16", lambda _, value: converted(np.array([value], np.float32), tl.bfloat16))

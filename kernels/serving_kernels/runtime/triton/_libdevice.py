@@ -13,7 +13,7 @@ from triton.language.extra import libdevice as portable_libdevice
 from triton.runtime import interpreter
 
 from ..target import NoGpuError
-from ._arithmetic import converted, widened
+from ._arithmetic import converted, flushed, widened
 
 
 class NotInterpretable(NoGpuError):
@@ -36,7 +36,7 @@ _bit_length = np.vectorize(lambda x: int(x).bit_length())
 _ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rd": np.floor, "ru": np.ceil}
 _SAME_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint"
 _SAME_IN_NUMPY += " copysign fmod hypot isnan isinf signbit abs fabs fmin fmax ldexp"
-_IN_TORCH = {"erf": "erf", "erfc": "erfc", "erfinv": "erfinv", "normcdf": "ndtr", "lgamma": "gammaln"}
+_IN_TORCH = {"erf": "erf", "erfc": "erfc", "erfinv": "erfinv", "lgamma": "gammaln"}
 
 # By libdevice's name, without `__nv_`, `fast_`, the `f` of fp32 and the `_rn` of rounding to nearest.
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -47,6 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     **{"nearbyint": np.rint, "llrint": np.rint, "round": _round_half_away, "llround": _round_half_away},
     **{"pow": np.power, "powi": np.power, "finite": np.isfinite, "rcp": np.reciprocal},
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "divide": np.divide},
+    "normcdf": lambda x: _special("erfc", -x / np.sqrt(2)) / 2,
     "exp10": lambda x: 10.0**x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "fma": lambda x, y, z: x * y + z,
@@ -55,6 +56,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "clz": lambda x: 8 * x.itemsize - _bit_length(_unsigned(x)),
     "ffs": lambda x: _bit_length(_unsigned(x & -x)),
 }
+_FLUSHING = re.compile(r"__nv_f?(floor|ceil|saturate|fmod|r?sqrt|float2|add|sub|mul|div|rcp|fma(?!x))")
 
 
 @functools.cache
@@ -71,9 +73,12 @@ def _call_libdevice(
     builder: Any, library: str, path: str, symbol: str, args: list[Any], result: Any, pure: bool
 ) -> Any:
     """Computes in fp64 and rounds once, which is within the last bit or two of the library's own results."""
-    arrays = [widened(arg).data for arg in args]
+    flush = flushed if _FLUSHING.match(symbol) else np.asarray
+    arrays = [flush(widened(arg).data) for arg in args]
     values = _function(symbol)(*(array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays))
-    return converted(np.asarray(values), result.scalar)
+    if values.dtype.kind == arrays[0].dtype.kind == "f":
+        values = flush(values.astype(arrays[0].dtype))
+    return converted(values, result.scalar)
 
 
 def _inline_assembly(*_: Any) -> None:
