@@ -27,6 +27,8 @@ _REWRITES = {
     r"(?s)^(FigureWidget)\(.*": r"\1",
     # A CPU and a GPU draw different random inputs. The place, count and pattern of the errors remain.
     r"(is wrong: \S+?\[[\d, ]*\]) is \S+ but should be \S+;": r"\1;",
+    # Where rounding is the cause, a CPU and a GPU also differ in which elements are wrong.
+    r"(is wrong: )[^\n]* elements are wrong(\. (?:The errors are like|Each is one step))": r"\1\2",
     # The interpreter stops a stray store, and on a GPU it lands in a guard band.
     r"(is wrong: )(?:out of bounds: program|\d+ elements outside) .*": r"\1out of bounds",
     # NVRTC's wording differs between its releases.

@@ -4,7 +4,7 @@
 """
 
 import argparse
-import collections
+import datetime
 import json
 import subprocess
 import sys
@@ -12,16 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+import triton
 
 import workbench as wb
+from scripts._markdown import filled, table
 from serving_kernels import runtime
 from tests.corpus.kernels import CORPUS
-from tests.corpus.mutants import first_configs, mutants_of, mutated
+from tests.corpus.mutants import KINDS, first_configs, mutants_of, mutated
+from tests.support import ROOT
 from workbench.checking._expectation import Expectation
 from workbench.isolation import Worker, WorkerLost
 
 RIVALS = {"assert_close": {}, "assert_close at 1e-2": {"rtol": 1e-2, "atol": 1e-2}}
-JUDGES = ["wb.check", *RIVALS]
+JUDGES = {"wb.check": "`wb.check`", "assert_close": "`assert_close`", "assert_close at 1e-2": "`assert_close` at 1e-2"}
 
 
 class PlainRun:
@@ -79,11 +82,17 @@ def verdicts(impl, pairs):
     return row | {"wb.check": False, "message": " ".join(report.notes)}
 
 
+def machine():
+    versions = f"torch {torch.__version__}, triton {triton.__version__}"
+    place = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+    return f"Measured on {place} ({versions}), {datetime.date.today()}."
+
+
 def measure(name, per_kind):
     impl = CORPUS[name].adopt()
     with Worker(PlainRun(impl.op), reuse=False) as plain:
         original = plain.call("outputs", impl.function)
-        yield {"kernel": name, "mutant": None} | verdicts(impl, original)
+        yield {"kernel": name, "mutant": None, "machine": machine()} | verdicts(impl, original)
         mutants = mutants_of(impl, per_kind)
         assert mutants, f"no Triton function of {name} was found"
         for mutant in mutants:
@@ -99,22 +108,42 @@ def measure(name, per_kind):
             yield row | (change(pairs, original) if pairs else {"changed": -1}) | verdicts(wrong, pairs)
 
 
-def report(rows):
+def sections(rows):
+    """The measured parts of the README and of the checker's page, by the name of their place."""
     originals, mutants = [r for r in rows if not r["mutant"]], [r for r in rows if r["mutant"]]
     changing = [row for row in mutants if row["changed"]]
-    print(f"{len(originals)} kernels, {len(mutants)} mutants, of which {len(changing)} change a result")
-    kinds = collections.Counter(row["kind"] for row in changing)
-    for judge in JUDGES:
-        caught = collections.Counter(row["kind"] for row in changing if row[judge])
-        print(f"{judge}: false alarms {[row['kernel'] for row in originals if row[judge]]}")
-        print(f"  caught {caught.total()} ({caught.total() / max(1, len(changing)):.1%})")
-        print("  " + ", ".join(f"{kind} {caught[kind]}/{count}" for kind, count in kinds.items()))
-    for row in changing:
-        if not row["wb.check"]:
-            print(f"Survived: {row['kernel']}: {row['mutant']}: {row['changed']} elements, by {row['largest']:.1e}")
-    for row in mutants:
-        if row["wb.check"] and not row["changed"]:
-            print(f"Rejected with the same result: {row['kernel']}: {row['mutant']}: {row['message']}")
+
+    def caught(judge, among):
+        count = sum(row[judge] for row in among)
+        return f"{count} of {len(among)} ({count / max(1, len(among)):.1%})"
+
+    rates = [
+        {"Judge": title, "False alarms": caught(judge, originals), "Wrong mutants caught": caught(judge, changing)}
+        for judge, title in JUDGES.items()
+    ]
+    kinds = [
+        {"Bug": kind} | {title: caught(j, [r for r in changing if r["kind"] == kind]) for j, title in JUDGES.items()}
+        for kind in KINDS
+    ]
+    survivors = [
+        {"Kernel": f"`{r['kernel']}`", "Bug": r["mutant"], "Largest change": f"{r['largest']:.0e}"}
+        | {"`assert_close`": "catches it" if r["assert_close"] else "misses it"}
+        for r in sorted(changing, key=lambda row: row["kernel"])
+        if not r["wb.check"]
+    ]
+    same = [row for row in mutants if not row["changed"]]
+    alarms = [
+        f"{title} rejects {', '.join(sorted(f'`{name}`' for name in names))}."
+        for judge, title in JUDGES.items()
+        if (names := [row["kernel"] for row in originals if row[judge]])
+    ]
+    remark = (
+        f"Another {len(same)} mutants give the same result on the example. `wb.check` rejects "
+        f"{sum(row['wb.check'] for row in same)} of those as well."
+    )
+    headline = f"{table(rates)}\n\n{' '.join(dict.fromkeys(row['machine'] for row in originals))}"
+    details = [headline, "\n".join(alarms), table(kinds), remark, table(survivors) if survivors else ""]
+    return {"checker rates": headline, "checker details": "\n\n".join(details)}
 
 
 def main():
@@ -123,6 +152,7 @@ def main():
     parser.add_argument("kernels", nargs="*", default=[name for name in CORPUS if CORPUS[name].is_installed])
     parser.add_argument("--per-kind", type=int, default=3, help="the most mutants of one kind in one kernel")
     parser.add_argument("--jobs", type=int, default=12, help="0 measures in this process")
+    parser.add_argument("--write", action="store_true", help="put the rates in the README and the docs")
     options = parser.parse_intermixed_args()
     options.results.touch()
 
@@ -139,9 +169,13 @@ def main():
     command = [sys.executable, "-m", __spec__.name, f"--per-kind={options.per_kind}", "--jobs=0", options.results]
     with ThreadPoolExecutor(options.jobs) as threads:
         codes = list(threads.map(lambda name: subprocess.call([*command, name]), due))
-    report(rows())
+    found = sections(rows())
+    print(found["checker details"])
     if failed := [name for name, code in zip(due, codes, strict=True) if code]:
         sys.exit(f"Not measured: {', '.join(failed)}")
+    if options.write:
+        for page, place in ((ROOT / "README.md", "checker rates"), (ROOT / "docs" / "checker.md", "checker details")):
+            page.write_text(filled(page, place, found[place]))
 
 
 if __name__ == "__main__":

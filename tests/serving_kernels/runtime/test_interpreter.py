@@ -1,7 +1,11 @@
+import inspect
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime.interpreter import InterpreterBuilder
 from triton.runtime.jit import JITFunction
 
 from serving_kernels.runtime import compile_only, interpret
@@ -60,7 +64,9 @@ def test_an_access_out_of_bounds_is_stopped_before_it_happens():
 
 def test_triton_is_left_as_it_was_even_after_an_error():
     def state():
-        return [dict(vars(part)) for part in (tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction)]
+        parts = (tl, tl.core, tl.math, tl.tensor, tl.dtype, JITFunction, libdevice, tl.extra.cuda, InterpreterBuilder)
+        # A submodule that is first imported now joins its package's names.
+        return [inspect.getmembers(part, lambda value: not inspect.ismodule(value)) for part in parts]
 
     before = state()
     with interpret(), pytest.raises(IndexError):
