@@ -137,8 +137,9 @@ class Checker:
         except Exception as error:
             if not torch.cuda.is_available() and (status := self._without_gpu(error, name, case, config)):
                 return outcome(*status)
-            where = f"on the case ({label(case)}) with the config ({label(config | runs.config)})"
-            error.add_note(f"Raised by {name} {where}.")
+            settings = {"on the case": case, "with the config": config | runs.config}
+            where = "".join(f" {words} ({label(values)})" for words, values in settings.items() if values)
+            error.add_note(f"Raised by {name}{where}.")
             raise
 
     def _without_gpu(self, error: Exception, name: str, case: Case, config: Config) -> tuple[str, str] | None:

@@ -27,8 +27,10 @@ _MAX_ERROR = 8.0
 _MAX_RMS_ERROR = 2.0
 _MAX_BIAS = 3.0
 _MIN_ELEMENTS_FOR_RMS = 64
-# An error of this share of the output's largest value is not one of rounding, so no samples are taken.
+# An error of this share of the output's largest value is never one of rounding. The samples then serve only to leave
+# the honest errors out of the message, which is not worth their time for a large output.
 _GROSS_ERROR = 0.25
+_MAX_ELEMENTS_TO_EXPLAIN = 2**20
 
 
 class _Spread(NamedTuple):
@@ -64,10 +66,14 @@ class Tolerance:
         wrong = differs & wrong_elements(got, precise)
         if not wrong.any() and significant_bias(got, precise) is None:
             return
-        if _is_gross(got, precise, wrong) or not self._can_model(name):
+        gross = _gross_errors(got, precise, wrong)
+        if (gross.any() and got.numel() > _MAX_ELEMENTS_TO_EXPLAIN) or not self._can_model(name):
             raise_if_wrong(name, wrong, got, precise)
             return
-        if (fault := self._fault(name, got, wrong, self._arithmetic)) is not None:
+        fault = self._fault(name, got, wrong, self._arithmetic)
+        if gross.any():
+            raise_if_wrong(name, gross if fault is None or fault.wrong is None else gross | fault.wrong, got, precise)
+        if fault is not None:
             cause = self._missing_option(name, got, wrong)
             if fault.wrong is None:
                 raise Mismatch(f"the elements of {name} are {fault.problem}{cause}", output=name)
@@ -191,6 +197,8 @@ def _steps(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return (first - second).abs()
 
 
-def _is_gross(got: torch.Tensor, precise: torch.Tensor, wrong: torch.Tensor) -> bool:
+def _gross_errors(got: torch.Tensor, precise: torch.Tensor, wrong: torch.Tensor) -> torch.Tensor:
+    gross = torch.zeros_like(wrong)
     errors = (got[wrong].double() - precise[wrong].double()).abs()
-    return not (errors <= _GROSS_ERROR * precise.nan_to_num(0, 0, 0).abs().max()).all()
+    gross[wrong] = ~(errors <= _GROSS_ERROR * precise.nan_to_num(0, 0, 0).abs().max())
+    return gross

@@ -16,7 +16,7 @@ from ..common import bits, copies_on, tensors_in
 from ._absent_gpu import as_if_on_gpu
 from ._autotuned import all_configs, running_with
 from ._inputs import device
-from ._op import AUTOTUNED, Function, Impl, Inputs, Op, op, with_configs
+from ._op import AUTOTUNED, Function, Impl, Inputs, Op, call_as_given, op, with_configs
 
 
 def adopted_op(
@@ -66,12 +66,6 @@ def adopted_impl(declared: Op, launcher: Function, positional: list[str], autotu
 def _is_on_gpu(values: tuple[Any, ...]) -> bool:
     tensors = [value for value in values if isinstance(value, torch.Tensor)] or tensors_in(values).values()
     return any(tensor.is_cuda for tensor in tensors)
-
-
-def call_as_given(function: Function, positional: list[str], /, *args: Any, **kwargs: Any) -> Any:
-    """The workbench passes arguments by name, but a launcher and its reference need not agree on the names."""
-    args += tuple(kwargs.pop(name) for name in positional[len(args) :] if name in kwargs)
-    return function(*args, **kwargs)
 
 
 def _inputs(example: Inputs) -> Inputs:

@@ -206,14 +206,23 @@ class Walk:
     def _imported(self, function: types.FunctionType, tree: ast.AST | None) -> Iterator[types.ModuleType]:
         """The user's own modules that the function's body imports."""
         for node in ast.walk(tree) if tree else ():
-            names = [alias.name for alias in node.names] if isinstance(node, (ast.Import, ast.ImportFrom)) else []
-            if isinstance(node, ast.ImportFrom):
+            if isinstance(node, ast.Import):
+                yield from filter(None, (self._own_module(alias.name, function) for alias in node.names))
+            elif isinstance(node, ast.ImportFrom):
                 base = "." * node.level + (node.module or "")
-                names = [base, *(f"{base}{'.' if node.module else ''}{name}" for name in names)]
-            for name in names:
-                if name.startswith(".") or not self._is_library(name):
-                    with contextlib.suppress(ImportError, TypeError):
-                        yield importlib.import_module(name, function.__globals__.get("__package__"))
+                yield from filter(None, [package := self._own_module(base, function)])
+                for alias in node.names:
+                    # Importing a submodule would replace whatever else the package offers under its name.
+                    offered = vars(package) if package else {}
+                    if alias.name not in offered or isinstance(offered[alias.name], types.ModuleType):
+                        name = f"{base}{'.' if node.module else ''}{alias.name}"
+                        yield from filter(None, [self._own_module(name, function)])
+
+    def _own_module(self, name: str, importer: types.FunctionType) -> types.ModuleType | None:
+        if name.startswith(".") or not self._is_library(name):
+            with contextlib.suppress(ImportError, TypeError):
+                return importlib.import_module(name, importer.__globals__.get("__package__"))
+        return None
 
     def _global(self, namespace: dict[str, Any], name: str) -> Any:
         """Look up a global. A path in the module's folder, such as `__file__`, is made relative to that folder."""

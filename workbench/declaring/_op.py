@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import numbers
@@ -94,12 +95,20 @@ class Impl:
             raise ValueError(f"config has {min(unknown)}, which {self.name} does not take")
 
 
+def call_as_given(function: Function, positional: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    """The workbench passes arguments by name, but a launcher and its reference need not agree on the names."""
+    args += tuple(kwargs.pop(name) for name in positional[len(args) :] if name in kwargs)
+    return function(*args, **kwargs)
+
+
 def compiled_afresh(function: Function) -> Function:
     """Apply `torch.compile` for one shape.
 
     Dynamo caches its work on the code object, and silently runs eagerly after eight shapes. A copy of the code object
     has a cache of its own.
     """
+    if isinstance(function, functools.partial) and function.func is call_as_given:
+        return functools.partial(call_as_given, compiled_afresh(function.args[0]), *function.args[1:])
     if not isinstance(function, types.FunctionType):
         return compiled_afresh(lambda *args, **kwargs: function(*args, **kwargs))
     # A wrapper would not do: Dynamo would look for an inlined function's globals in the worker's own __main__.

@@ -109,14 +109,14 @@ def _check_candidates(
     A mismatch in one of the op's own implementations ends the benchmark. A wrong peer is still timed, because leaving
     it out would make the op's own look better.
     """
-    launches, faults = {}, {}
+    launches, faults, at_case = {}, {}, f" at {label(case)}" if case else ""
     for candidate in candidates:
         name = candidate.name
         try:
             try:
                 outcome = check_case(worker, name, case, {}, thorough=False)
                 if outcome.status != "passed":
-                    left_out.append(f"{name} at {label(case)}: {outcome.reason}")
+                    left_out.append(f"{name}{at_case}: {outcome.reason}")
                     continue
             except Mismatch as mismatch:
                 if not candidate.is_peer or mismatch.out_of_bounds:
@@ -129,5 +129,5 @@ def _check_candidates(
             if not candidate.is_peer and not isinstance(error, CaptureError):
                 raise
             reason = error.problem if isinstance(error, Mismatch) else str(error).strip().partition("\n")[0]
-            left_out.append(f"{name} at {label(case)}: {reason}")
+            left_out.append(f"{name}{at_case}: {reason}")
     return launches, faults

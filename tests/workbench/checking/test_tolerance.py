@@ -43,6 +43,16 @@ def test_attention_may_round_its_probabilities_but_not_lose_a_key(dtype, tokens)
         check(lambda q, k, v: flash(q, k, v, scale=1.02), attention, *example)
 
 
+def test_a_mismatch_points_past_the_honest_errors():
+    def with_one_nan(q, k, v):
+        out = flash(q, k, v)
+        out[-1, -1] = torch.nan
+        return out
+
+    with rejects(r"result\[63, 63\] is nan .*; 1 of 4096"):
+        check(with_one_nan, attention, *torch.randn(3, 64, 64).to(BF16))
+
+
 @triton.jit
 def product_kernel(a, b, out, N, K, PRECISION: tl.constexpr, TOTAL: tl.constexpr, IMPRECISE: tl.constexpr, terms):
     rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1) * 64 + tl.arange(0, 64)

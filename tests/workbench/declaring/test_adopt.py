@@ -5,6 +5,7 @@ import triton.language as tl
 
 import serving_kernels as sk
 import workbench as wb
+from tests.support import run_cell
 
 
 @triton.jit
@@ -38,6 +39,11 @@ def test_one_call_is_enough_for_every_command(cache):
     assert "Timings of scale" in str(wb.bench(mine, peers=False))
     assert "0 rejected" in str(wb.sweep(mine))
     assert torch.cuda.is_available() or not torch.zeros(1).is_cuda
+
+
+def test_a_cells_reference_is_compiled_as_a_peer_in_the_worker():
+    cell = run_cell("import torch\ndef reference(x):\n    return torch.relu(x)")
+    assert wb.check(wb.adopt(torch.relu, cell["reference"], torch.randn(4)).op["torch.compile"], isolate=True)
 
 
 def test_a_wrong_launcher_is_caught():

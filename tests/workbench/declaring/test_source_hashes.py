@@ -163,3 +163,13 @@ def test_a_helper_that_a_launcher_imports_is_hashed_and_must_match_its_file(help
     importlib.reload(helpers)
     assert source_of(scaled) != before
     assert wb.check(scaled, isolate=True).passed
+
+
+def test_hashing_does_not_replace_a_function_with_the_submodule_of_its_name(tmp_path, monkeypatch):
+    (tmp_path / "shadowing").mkdir()
+    (tmp_path / "shadowing" / "__init__.py").write_text("def size():\n    return 4\n")
+    (tmp_path / "shadowing" / "size.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    launcher = run_cell("def launcher():\n    from shadowing import size\n    return size()")["launcher"]
+    fingerprint(launcher)
+    assert launcher() == 4
