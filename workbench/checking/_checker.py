@@ -37,10 +37,11 @@ from ._variants import CaseCheck, Launch, failing_line
 
 # What a launcher says or does when it expects a GPU, and the code that it is then inside.
 _NEEDS_GPU = re.compile(
-    r"is_cuda|torch\.cuda\.|not compiled with CUDA|no NVIDIA driver|active drivers|cuda device|on (a )?(CUDA|GPU)",
+    r"is_cuda|torch\.cuda\.|not compiled with CUDA|no NVIDIA driver|active drivers"
+    r"|(cuda|gpu) (device|tensor)|on (a )?(CUDA|GPU)|device.*['\"]cuda",
     re.IGNORECASE,
 )
-_TOOLKIT = re.compile(r"/(torch|triton)/|/contextlib\.py")
+_TOOLKIT = re.compile(r"/(torch|triton)/|/contextlib\.py|/workbench/declaring/_")
 
 
 class Checker:

@@ -32,6 +32,8 @@ NEAR_BOUNDARY = 2e-6
 # For each matrix product, the positions of its two factors.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 _SUMS = {"sum", "nansum", "mean", "cumsum"}
+_SCATTERED_SUMS = {"index_add", "scatter_add"}
+_SEARCHES = {"bucketize": 0, "searchsorted": 1}  # and the position of the values that are looked up
 _ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 _CASTS = {"_to_copy", "copy"}
 _MOVES = {
@@ -68,6 +70,7 @@ class Shadowed(LightDispatchMode):
         super().__init__()
         self._arithmetic, self._seed, self._lean = arithmetic, seed, lean
         self._shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
+        self._computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # not just copied from the inputs
         self._generators: dict[torch.device, torch.Generator] = {}
         self.quantises = False
 
@@ -99,7 +102,8 @@ class Shadowed(LightDispatchMode):
             return values
         step = torch.finfo(tensor.dtype).eps if tensor.itemsize == 2 else 0.0
         if is_factor:
-            step = max(step, self._arithmetic.operand_step, self._arithmetic.allow_tf32 * TF32_STEP)
+            is_computed = tensor.untyped_storage() in self._computed
+            step = max(step, is_computed * self._arithmetic.operand_step, self._arithmetic.allow_tf32 * TF32_STEP)
         if not step:
             return values
         is_exact = (torch.frexp(values).mantissa * 2 / step).frac() == 0
@@ -113,12 +117,28 @@ class Shadowed(LightDispatchMode):
         floats = [tensor for tensor in tensors_in([args, kwargs]).values() if tensor.is_floating_point()]
         if func.is_view or not floats or torch.Tag.nondeterministic_seeded in func.tags:
             return func(*args, **kwargs)
+        if name in _SEARCHES and any(args[_SEARCHES[name]] is tensor for tensor in floats):
+            return self._search(func, _SEARCHES[name], args, kwargs)
+        is_copy = name in _CASTS or name in _MOVES
+        is_computed = not is_copy or any(tensor.untyped_storage() in self._computed for tensor in floats)
         if name in _CASTS or name in _ROUNDINGS:
-            return self._convert(func, name, args, kwargs)
+            result = self._convert(func, name, args, kwargs)
+        else:
+            result = self._compute(func, name, floats, args, kwargs)
+        if is_computed:
+            self._computed.update(tensor.untyped_storage() for tensor in tensors_in(result).values())
+        return result
+
+    def _search(self, func: Any, position: int, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """A look-up in sorted boundaries is how a reference rounds to a format that torch lacks, such as fp4."""
+        values, boundaries = self._leaning(args[position], False, torch.int64), args[1 - position].double()
+        return func(*((boundaries, values) if position else (values, boundaries)), *args[2:], **kwargs)
+
+    def _compute(self, func: Any, name: str, floats: list[torch.Tensor], args: tuple, kwargs: dict[str, Any]) -> Any:
         for tensor in floats:
             self._shadow(tensor)  # before an in-place op changes it
         wide_args, wide_kwargs = self._widened(name, func, args, kwargs)
-        error = self._accumulated(name, wide_args, wide_kwargs)
+        error = self._accumulated(name, floats[0].dtype, wide_args, wide_kwargs)
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
         if "empty" not in name and any(tensor.is_floating_point() for tensor in outputs.values()):
@@ -152,10 +172,17 @@ class Shadowed(LightDispatchMode):
             wide_args = (*wide_args[:2], False)  # half_to_float
         return tuple(map(widen_dtype, wide_args)), {key: widen_dtype(value) for key, value in wide_kwargs.items()}
 
-    def _accumulated(self, name: str, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | float:
+    def _accumulated(self, name: str, dtype: torch.dtype, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | float:
         """An error such as a sum collects in its accumulator, which cancellation does not shrink."""
-        if self._seed is None or not (name in _PRODUCTS or name in _SUMS) or not args[0].is_floating_point():
+        if self._seed is None or name not in {*_PRODUCTS, *_SUMS, *_SCATTERED_SUMS} or not args[0].is_floating_point():
             return 0.0
+        if name in _SCATTERED_SUMS:  # as with atomics, each term is added in the output's own dtype
+            start, source, scatter = args[0], args[3], getattr(torch, name)
+            count = scatter(torch.zeros_like(start), *args[1:3], torch.ones_like(source))
+            squares = scatter(start.square(), *args[1:3], source.square())
+            size = squares.sqrt() + scatter(start, *args[1:4]).abs()
+            steps = torch.finfo(dtype).eps * (count - 1).clamp(min=0).sqrt() / 2
+            return (steps * size * self._noise(size)).nan_to_num(0, 0, 0)
         if name in _PRODUCTS:
             return self._product_error(*args[_PRODUCTS[name] : _PRODUCTS[name] + 2])
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}

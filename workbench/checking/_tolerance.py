@@ -14,7 +14,7 @@ import torch
 
 from ..common import tensors_in
 from ..declaring import Inputs, Op
-from ._bias import biases, significant_bias
+from ._bias import Bias, biases, significant_bias
 from ._comparison import comparable, plain_bound, raise_if_wrong, same_elements, typical, wrong_elements
 from ._mismatch import Mismatch, at_elements
 from ._rounding import FP8_BLOCK, Arithmetic, Shadowed, is_fp8
@@ -24,9 +24,12 @@ Outputs = dict[str, torch.Tensor]
 _SAMPLES = 16
 # In standard deviations of the samples. One element in billions of an honest result is this far out.
 _MAX_ERROR = 8.0
-_MAX_RMS_ERROR = 2.0
+# A released attention kernel that rounds a few more values than it must reaches 1.4.
+_MAX_RMS_ERROR = 1.7
 _MAX_BIAS = 3.0
-_MIN_ELEMENTS_FOR_RMS = 64
+_KEPT_ERRORS = 2**16  # of each sample
+# A 16-bit scale can be this far off. Quantised values that lean further have the wrong one.
+_MAX_QUANTISED_BIAS = 2.0**-8
 # An error of this share of the output's largest value is never one of rounding. The samples then serve only to leave
 # the honest errors out of the message, which is not worth their time for a large output.
 _GROSS_ERROR = 0.25
@@ -34,10 +37,14 @@ _MAX_ELEMENTS_TO_EXPLAIN = 2**20
 
 
 class _Spread(NamedTuple):
-    """The root mean square, over the samples, of each element's error and of the two kinds of bias."""
+    """The root mean square, over the samples, of each element's error and of the two kinds of bias.
+
+    `errors` has a row for each sample, with its errors at the elements that `_some` picks.
+    """
 
     deviation: torch.Tensor
-    bias: tuple[float, float]
+    bias: tuple[float, ...]
+    errors: torch.Tensor
 
 
 class _Fault(NamedTuple):
@@ -99,17 +106,23 @@ class Tolerance:
     def _spread(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
         if arithmetic not in self._spreads:
             exact = {name: t for name, t in self._exact[0].items() if t.is_floating_point() and t.numel()}
-            squares = {
-                name: (torch.zeros_like(t), torch.zeros(2, dtype=t.dtype, device="cpu")) for name, t in exact.items()
-            }
+            squares = {name: torch.zeros_like(values) for name, values in exact.items()}
+            leanings: dict[str, list[list[float]]] = {name: [] for name in exact}
+            errors: dict[str, list[torch.Tensor]] = {name: [] for name in exact}
             for seed in range(_SAMPLES):
                 sample = Shadowed(arithmetic, seed).run(self._reference)
-                for name, (elements, leanings) in squares.items():
-                    elements += (sample[name] - exact[name]).nan_to_num(0, 0, 0).square()
-                    leanings += leanings.new_tensor([bias.value for bias in biases(sample[name], exact[name])]).square()
+                for name, values in exact.items():
+                    error = (sample[name] - values).nan_to_num(0, 0, 0)
+                    squares[name] += error.square()
+                    errors[name].append(_some(error))
+                    leanings[name].append([bias.value for bias in biases(sample[name], values)])
             self._spreads[arithmetic] = {
-                name: _Spread((elements / _SAMPLES).sqrt(), tuple((leanings / _SAMPLES).sqrt().tolist()))
-                for name, (elements, leanings) in squares.items()
+                name: _Spread(
+                    (squares[name] / _SAMPLES).sqrt(),
+                    tuple(_rms(torch.tensor(leanings[name]).T).tolist()),
+                    torch.stack(errors[name]),
+                )
+                for name in exact
             }
         return self._spreads[arithmetic]
 
@@ -125,9 +138,13 @@ class Tolerance:
         if bias := significant_bias(got, exact, (allowed[0], allowed[1])):
             return _Fault(None, str(bias))
         # The last rounding has a deviation of at most 0.29 of the plain bound.
-        relative = (error / (spread.deviation.square() + (0.29 * plain).square()).sqrt())[error.isfinite()]
-        if len(relative) >= _MIN_ELEMENTS_FOR_RMS and (rms := float(relative.square().mean().sqrt())) > _MAX_RMS_ERROR:
-            return _Fault(None, f"{rms:.1f} times as far off as rounding explains: an accumulator may be too narrow")
+        expected = (spread.deviation.square() + (0.29 * plain).square()).sqrt()
+        rms = float(_rms((error / expected).nan_to_num(0, 0, 0).flatten()))
+        # If the elements are few, or share their errors, then the samples' own figures vary, and so may the kernel's.
+        variation = float(_rms((spread.errors / _some(expected)).nan_to_num(0, 0, 0)).std())
+        if rms > _MAX_RMS_ERROR * (1 + 3 * variation):
+            cause = "an accumulator is too narrow, or a term is missing"
+            return _Fault(None, f"{rms:.1f} times as far off as rounding explains: {cause}")
         return None
 
     def _missing_option(self, name: str, got: torch.Tensor, suspect: torch.Tensor) -> str:
@@ -179,7 +196,10 @@ class Tolerance:
             ends = torch.stack([comparable(run[name]).double() for run in (self._native, *runs)])
             # Values that are packed into one integer are not ordered, so only neighbouring steps count as a range.
             is_between = (ends.amin(0) <= values) & (values <= ends.amax(0)) & (_steps(got, native) <= 1)
-            wrong &= ~(is_between | (ends == values).any(0))
+            excused = is_between | _has_parts_of(got, [run[name] for run in (self._native, *runs)])
+            wrong &= ~excused
+            if not wrong.any() and (bias := _shared_bias(values, ends[:2])):
+                raise Mismatch(f"the elements of {name} are {bias}", output=name)
             if (_steps(got, native)[wrong] <= 1).all():
                 is_shrunk = (values.abs() < ends[0].abs())[wrong].double().mean() > 0.95
                 cause = ". Each is one step off, though it is not near a rounding boundary: "
@@ -187,6 +207,28 @@ class Tolerance:
                     "the kernel truncates, or its scale is off" if is_shrunk else "its scale or its rounding differs"
                 )
         raise_if_wrong(name, wrong, got, native if is_fp8(got.dtype) else precise, cause)
+
+
+def _some(values: torch.Tensor) -> torch.Tensor:
+    return values.flatten()[:: values.numel() // _KEPT_ERRORS | 1].clone()
+
+
+def _rms(values: torch.Tensor) -> torch.Tensor:
+    return values.square().mean(-1).sqrt()
+
+
+def _has_parts_of(got: torch.Tensor, candidates: list[torch.Tensor]) -> torch.Tensor:
+    """Whether each 4 bits of an integer are those of some candidate, since it may be several values packed together."""
+    if got.is_floating_point():
+        return torch.stack([same_elements(got, each) for each in candidates]).any(0)
+    differences = torch.stack([got.long() ^ each.long() for each in candidates])
+    return torch.stack([(differences >> shift & 15 == 0).any(0) for shift in range(0, 8 * got.itemsize, 4)]).all(0)
+
+
+def _shared_bias(values: torch.Tensor, references: torch.Tensor) -> Bias | None:
+    """How quantised values lean, if they do so against every one of the references."""
+    least = min((biases(values, each)[0] for each in references), key=lambda bias: abs(bias.value))
+    return least if abs(least.value) > max(_MAX_QUANTISED_BIAS, 5 * least.standard_error) else None
 
 
 def _steps(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -51,6 +51,8 @@ class _TensorsOnGpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__self__", None) is torch.Tensor.is_cuda:
             return sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _KNOW_BETTER
+        if func is torch.Tensor.cuda:
+            return args[0]
         if str(kwargs.get("device")).startswith("cuda"):
             kwargs = kwargs | {"device": "cpu"}
         return func(*args, **kwargs)

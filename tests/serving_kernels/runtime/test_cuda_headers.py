@@ -8,6 +8,8 @@ from serving_kernels.runtime import CompileWarning, CudaKernel
 # Each writes 32 to out[0], when 32 threads run it.
 BODIES = {
     "": "int64_t n = uint8_t(32); out[0] = fminf(n, INFINITY);",
+    "cuda.h cuda_runtime.h": "// using int64_t against overflow\nout[0] = fminf(int64_t(uint(32)), HUGE_VALF);",
+    "algorithm cstdlib string.h": "out[0] = std::max<std::size_t>(32, 1);",
     "stdint.h": "out[0] = INT32_MAX / (uint64_t(1) << 26) + 1;",
     "cstdint": "std::int64_t n = 16; int64_t* p = &n; out[0] = *p * 2;",
     "math.h": "out[0] = floorf(fminf(M_PI * 10.2, INFINITY));",

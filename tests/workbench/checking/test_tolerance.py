@@ -200,3 +200,76 @@ def test_the_tolerance_does_not_grow_with_the_kernels_error():
     assert check(lambda x, w: chain(x.float(), w.float()).to(BF16), chain, x, w)
     with rejects("too large on average"):
         check(lambda x, w: (chain(x.float(), w.float()) * 1.02).to(BF16), chain, x, w)
+
+
+def test_an_fp32_factor_may_not_be_rounded_because_the_other_has_16_bits():
+    def router(x, weight):
+        return x.float() @ weight.T
+
+    x, weight = torch.randn(16, 1024).to(BF16), torch.randn(64, 1024)
+    assert check(lambda x, weight: router(x.flip(1), weight.flip(1)), router, x, weight)
+    with rejects("is wrong"):
+        check(lambda x, weight: router(x, weight.to(BF16).float()), router, x, weight)
+    with rejects("is wrong"):
+        check(lambda x, weight: router(x, weight).to(BF16).float(), router, x, weight)
+
+
+def test_a_few_results_that_are_all_a_little_off_are_caught():
+    def loss(logits, target):
+        return F.cross_entropy(logits, target, reduction="none")
+
+    logits, target = torch.randn(13, 5000).to(BF16), torch.randint(4096, (13,))
+    assert check(lambda logits, target: loss(logits.float(), target).to(BF16), loss, logits, target)
+    with rejects("a term is missing"):
+        check(lambda logits, target: loss(logits[:, :4608].float(), target).to(BF16), loss, logits, target)
+
+
+def test_a_quantiser_with_a_wrong_scale_is_caught_against_a_16_bit_reference():
+    def quantise(x, levels=127):
+        return (x / (x.abs().amax(-1, keepdim=True) / levels)).round().clamp(-127, 127).to(torch.int8)
+
+    x = torch.randn(64, 1000).to(BF16)
+    assert check(lambda x: quantise(x.float()), quantise, x)
+    for levels in (126, 128):
+        with rejects("scale"):
+            check(lambda x, levels=levels: quantise(x.float(), levels), quantise, x)
+
+
+def to_int4(scaled):
+    return (scaled.round() + 8).long()
+
+
+def to_fp4(scaled):
+    return torch.bucketize(scaled.abs(), scaled.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])) + 8 * (scaled < 0)
+
+
+@pytest.mark.parametrize(("encode", "largest"), [(to_int4, 7), (to_fp4, 6)])
+def test_packed_values_may_each_break_a_tie_their_own_way(encode, largest):
+    def pack(x, scale=lambda x, top: x / (top / largest)):
+        codes = encode(scale(x.float(), x.float().abs().amax(-1, keepdim=True))).unflatten(-1, (-1, 8))
+        return (codes << 4 * torch.arange(8, device=x.device)).sum(-1).int()
+
+    def by_reciprocal(x):
+        return pack(x, lambda x, top: x * (largest / top))
+
+    x = torch.randn(4096, 128).to(BF16)
+    assert not torch.equal(by_reciprocal(x), pack(x))
+    assert check(by_reciprocal, pack, x)
+    with rejects("is wrong"):
+        check(lambda x: pack(x, lambda x, top: x / (top / largest) * 0.998), pack, x)
+
+
+def test_a_16_bit_scatter_may_round_after_each_term():
+    def scatter(x, rows):
+        return x.new_zeros(13, 64).index_add_(0, rows, x)
+
+    def one_at_a_time(x, rows):
+        out = x.new_zeros(13, 64)
+        for term, row in zip(x.flip(0), rows.flip(0), strict=True):
+            out[row[None]] += term
+        return out
+
+    x, rows = torch.randn(104, 64).half(), torch.arange(104) % 13
+    assert check(one_at_a_time, scatter, x, rows)
+    with rejects("is wrong"):
+        check(lambda x, rows: one_at_a_time(x[1:], rows[1:]), scatter, x, rows)

@@ -93,6 +93,14 @@ def test_a_launcher_that_avoids_its_kernel_on_a_cpu_is_reported():
     assert "launched no Triton kernel" in str(wb.check(adopted(launcher)))
 
 
+@pytest.mark.no_gpu
+def test_a_launcher_that_cannot_be_told_of_a_gpu_is_reported_with_its_line():
+    def launcher(x, out, factor):
+        assert x.device.type == "cuda"
+
+    assert 'its launcher needs a GPU: assert x.device.type == "cuda"' in str(wb.check(adopted(launcher)))
+
+
 def test_a_keyword_that_the_launcher_takes_is_an_argument():
     def close(x, atol):
         return x.abs() < atol

@@ -15,6 +15,8 @@ _TYPES = {
     **{"intptr_t": "long long", "uintptr_t": "unsigned long long"},
 }
 _MACROS = {"INFINITY": "__builtin_bit_cast(float, 0x7f800000)", "NAN": "__builtin_bit_cast(float, 0x7fc00000)"}
+_MACROS["HUGE_VALF"] = _MACROS["INFINITY"]
+_SHORT_NAMES = {"uint": "unsigned int", "ushort": "unsigned short", "ulong": "unsigned long"}
 _CONSTANTS = {
     **{"E": "2.7182818284590452354", "LOG2E": "1.4426950408889634074", "LOG10E": "0.43429448190325182765"},
     **{"LN2": "0.69314718055994530942", "LN10": "2.30258509299404568402", "PI": "3.14159265358979323846"},
@@ -37,15 +39,17 @@ _MATH = _defaults(_MACROS | {f"M_{name}": value for name, value in _CONSTANTS.it
 _STDINT = _from_libcudacxx("cstdint", "".join(f"using ::cuda::std::{name};\n" for name in _TYPES))
 STANDARD = {
     **{name: _from_libcudacxx(name) for name in ("limits", "type_traits", "utility", "cstddef", "cfloat", "climits")},
+    **{name: _from_libcudacxx(name) for name in ("algorithm", "array", "tuple")},
     **{"float.h": _from_libcudacxx("cfloat"), "limits.h": _from_libcudacxx("climits")},
     **{"stdint.h": _STDINT, "cstdint": _STDINT, "math.h": _MATH, "cmath": _from_libcudacxx("cmath", _MATH)},
-    **dict.fromkeys(["stddef.h", "stdio.h", "cstdio", "stdlib.h", "cstdlib", "assert.h", "cassert"], ""),
+    **dict.fromkeys(["cstdio", "cstdlib", "cstring"], _from_libcudacxx("cstddef")),
+    **dict.fromkeys(["stddef.h", "stdio.h", "stdlib.h", "string.h", "assert.h", "cassert"], ""),
 }
 
 
 def prelude(texts: Iterable[str], macros: Iterable[str]) -> str:
     """What nvcc declares without an #include, such as `int64_t`, unless the source declares the name itself."""
-    text = "\n".join([*texts, *(f"#define {macro}" for macro in macros)])
+    text = re.sub(r"(?s)//[^\n]*|/\*.*?\*/", " ", "\n".join([*texts, *(f"#define {macro}" for macro in macros)]))
     if re.search(r"#\s*include\s*[<\"](stdint\.h|cstdint)", text):
         text = re.sub(r"\bu?int\w+_t\b", "", text)
 
@@ -53,8 +57,13 @@ def prelude(texts: Iterable[str], macros: Iterable[str]) -> str:
         declared = rf"typedef[^;]*\b{name}\s*;|using\s+[\w:]*\b{name}\b|#\s*define\s+{name}\b|float\s+{name}\b"
         return bool(re.search(rf"\b{name}\b", text)) and not re.search(declared, text)
 
-    types = "".join(f"typedef {_TYPES[name]} {name};\n" for name in _TYPES if is_needed(name))
+    types = "".join(f"typedef {kind} {name};\n" for name, kind in (_TYPES | _SHORT_NAMES).items() if is_needed(name))
     return types + _defaults({name: value for name, value in _MACROS.items() if is_needed(name)})
+
+
+def options_for(source: str) -> list[str]:
+    """The driver's header declares host functions, which NVRTC accepts only by taking them for device functions."""
+    return ["-default-device"] if re.search(r"#\s*include\s*[<\"]cuda\.h[>\"]", source) else []
 
 
 @functools.cache

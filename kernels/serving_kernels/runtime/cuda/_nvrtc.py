@@ -88,6 +88,7 @@ def _compiled(program: Program) -> Iterator[Any]:
             # A header beside the source would not be part of the cache key. Those below a -I folder are.
             *([] if _headers.user_dirs(program.options) else ["--no-source-include"]),
             "--generate-line-info",
+            *_headers.options_for(program.source),
             *program.options,
         ]
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
