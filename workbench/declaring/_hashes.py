@@ -72,9 +72,13 @@ def timed_source(impl: Impl) -> str:
 
 
 def is_source_of(impl: Impl, source: str) -> bool:
-    """Whether `source` is the implementation's hash. Older tables hold a variant that includes absolute paths."""
+    """Whether `source` is the implementation's hash, or a variant of it that older tables hold.
+
+    Those include how the installed Triton prints an autotune config, and the oldest include absolute paths too.
+    """
     roots = (impl.function,)
-    return source in (source_of(impl), digest(Walk(roots, exact=False, whole_paths=True).parts(roots))[:16])
+    older = (Walk(roots, exact=False, whole_paths=paths, whole_configs=True) for paths in (False, True))
+    return source == source_of(impl) or any(source == digest(walk.parts(roots))[:16] for walk in older)
 
 
 def specification_of(op: Op) -> tuple[Any, ...]:
@@ -90,10 +94,13 @@ def digest(parts: Iterable[str]) -> str:
 class Walk:
     """Walks a value and all that it refers to, and yields the strings to hash."""
 
-    def __init__(self, roots: tuple[Any, ...], exact: bool, whole_paths: bool = False) -> None:
+    def __init__(
+        self, roots: tuple[Any, ...], exact: bool, whole_paths: bool = False, whole_configs: bool = False
+    ) -> None:
         self.loaded: dict[tuple[str, str], str] = {}
         self._seen: dict[int, Any] = {}
         self._exact, self._whole_paths = exact, exact or whole_paths
+        self._whole_configs = whole_configs
         functions = [root for root in roots if isinstance(root, types.FunctionType)]
         self._own_packages = {function.__module__.partition(".")[0] for function in functions}
 
@@ -178,7 +185,12 @@ class Walk:
                 yield from self._function_parts(value.fn, ast.parse(value.src))
         elif hasattr(value, "fn"):  # triton.autotune or triton.heuristics
             configs = list(map(str, getattr(value, "configs", [])))
+            if not self._whole_configs:  # only newer Tritons print this
+                configs = [config.removesuffix(", ir_override: None") for config in configs]
             yield from self.parts([value.fn, configs, getattr(value, "values", None)])
+            if self._exact and configs:  # what else decides which configs run, and on what
+                hooks = [config.pre_hook for config in value.configs]
+                yield from self.parts([hooks, value.early_config_prune, value.perf_model, value.configs_top_k])
         else:
             yield from self.parts(value.value if hasattr(value, "value") else str(value))
 

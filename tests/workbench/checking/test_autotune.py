@@ -5,6 +5,7 @@ import torch
 
 import workbench as wb
 from tests.support import run_cell
+from workbench.declaring import exact_fingerprint
 
 CELL = """
 import torch
@@ -92,3 +93,9 @@ def test_assembly_shows_the_config_that_the_autotuner_chooses():
 def test_a_config_that_cannot_compile_is_passed_over():
     source = CELL.replace("    i = tl.arange(0, B)\n", "    tl.static_assert(B != 64)\n    i = tl.arange(0, B)\n")
     assert "except for 1 that cannot launch" in str(wb.check(run_cell(source)["mine"]))
+
+
+@pytest.mark.parametrize(("old", "new"), [("zero_()", "fill_(1)"), ('>= arguments["n"]', '> arguments["n"]')])
+def test_a_stored_verdict_does_not_outlive_an_edit_to_a_hook_or_to_pruning(old, new):
+    first, again, edited = (exact_fingerprint(run_cell(s)["add_one"]) for s in (CELL, CELL, CELL.replace(old, new)))
+    assert first == again != edited
