@@ -170,7 +170,7 @@ class Tolerance:
         relative = ((got.double() - exact) / size.maximum(typical(size))).nan_to_num(0, 0, 0)
         if (rms := float(relative.square().mean().sqrt())) < 0.05 and relative.abs().max() < 20 * rms:
             return (
-                f". The errors are small and widespread ({100 * rms:.2g}% of a typical element): an accumulator or an "
+                f". The errors are small ({100 * rms:.2g}% of a typical element): an accumulator or an "
                 "intermediate value is narrower than the reference's, or a small term is missing. "
                 "If that is intended, give the op an rtol or atol"
             )
