@@ -1,5 +1,7 @@
 """Argument checks and conversions that the engines' modules share."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
 
 Indices = list[int] | Tensor | None
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 
 
 def check_same_tokens(hidden_states: Tensor, gating_output: Tensor) -> None:
@@ -16,9 +19,11 @@ def check_same_tokens(hidden_states: Tensor, gating_output: Tensor) -> None:
         raise ValueError(f"hidden_states has {tokens} rows but gating_output has {rows}")
 
 
-def unit_stride(logits: Tensor) -> Tensor:
-    """Make the last dimension contiguous, for routers that accept any strides, such as a transposed product's."""
-    return logits if logits.stride(-1) == 1 else logits.contiguous()
+def unit_stride(value: _MaybeTensor) -> _MaybeTensor:
+    """Make the last dimension contiguous, for functions that accept any strides, such as a transposed product's."""
+    if isinstance(value, Tensor) and value.dim() and value.stride(-1) != 1:
+        return value.contiguous()
+    return value
 
 
 def check_shape(name: str, value: Tensor, shape: tuple[int, ...], device: torch.device) -> None:

@@ -5,7 +5,7 @@ import torch
 from ..grammar.bitmask import apply_bitmask
 from ..moe.reduce import sum_reduce
 from ..moe.route import topk_route
-from ._shared import Indices, biased_logits, usable_indices
+from ._shared import Indices, biased_logits, unit_stride, usable_indices
 
 __all__ = ["apply_token_bitmask_inplace_cuda", "moe_sum", "moe_sum_reduce", "topk_sigmoid", "topk_softmax"]
 
@@ -51,7 +51,8 @@ def topk_sigmoid(
     The bias changes which experts are selected, but not their weights.
     """
     top_k, out = topk_weights.shape[-1], (topk_weights, topk_ids)
-    topk_route(gating_output, top_k, scoring="sigmoid", bias=correction_bias, renormalize=renormalize, out=out)
+    bias = unit_stride(correction_bias)
+    topk_route(gating_output, top_k, scoring="sigmoid", bias=bias, renormalize=renormalize, out=out)
 
 
 def apply_token_bitmask_inplace_cuda(logits: torch.Tensor, bitmask: torch.Tensor, indices: Indices = None) -> None:

@@ -1,14 +1,16 @@
 """Replacements for SGLang's routers and its `moe_align_block_size`."""
 
 import functools
+from typing import Protocol
 
 import torch
 
 from ..moe.align import MAX_EXPERTS, align_blocks
-from ..moe.postprocess import PostProcess
-from ..moe.route import topk_route
+from ..moe.postprocess import PostProcess, topk_postprocess
+from ..moe.route import Rule, topk_route
 from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
+from ._row_bias import route_with_row_bias
 from ._shared import biased_logits, check_same_tokens, check_shape, resize_alignment, unit_stride
 
 __all__ = ["biased_grouped_topk", "moe_align_block_size", "moe_fused_gate"]
@@ -17,6 +19,13 @@ __all__ = ["biased_grouped_topk", "moe_align_block_size", "moe_fused_gate"]
 _OUR_EPSILON = 1e-20
 # PostProcess's checks would otherwise be a large share of a call's host time.
 _cached_post = functools.lru_cache(maxsize=64, typed=True)(PostProcess)
+
+
+class _DpPadRows(Protocol):
+    """What SGLang passes as `dp_pad_rows`. Setting `masked` tells it to skip its own masking launch."""
+
+    real_rows: torch.Tensor
+    masked: bool
 
 
 def moe_fused_gate(
@@ -36,6 +45,7 @@ def moe_fused_gate(
     input_ids: torch.Tensor | None = None,
     bias_alt_token_id: int | None = None,
     num_token_non_padded: torch.Tensor | None = None,
+    dp_real_rows: torch.Tensor | None = None,
     renormalize_epsilon: float = 0.0,
     packed_out: torch.Tensor | None = None,
     sqrtsoftplus_log1p: bool = False,
@@ -45,6 +55,9 @@ def moe_fused_gate(
     The last `num_fused_shared_experts` columns are shared experts. With softmax, the bias is added to the soft-capped
     logits; with other scorings it changes only the selection. `sqrtsoftplus_log1p` is ignored: it chooses between
     two roundings of the same function, and one kernel serves both.
+
+    Padding rows get id -1 and weight 0. They are the rows from `num_token_non_padded` on, and those that `dp_real_rows`
+    marks: each data-parallel rank owns an equal run of rows, of which the first `dp_real_rows[rank]` are real.
     """
     scores, scoring, softcap = unit_stride(scores), scoring_func.lower(), 0.0
     if scoring == "softmax":
@@ -53,9 +66,7 @@ def moe_fused_gate(
             raise NotImplementedError("num_expert_group above 1 is not supported with scoring_func='softmax'")
     elif bias is None:
         raise ValueError(f"bias is None, which needs scoring_func='softmax', not {scoring_func!r}")
-    routed = topk - num_fused_shared_experts
-    if routed < 1:
-        raise ValueError(f"topk is {topk} but must exceed num_fused_shared_experts, {num_fused_shared_experts}")
+    routed = _routed_slots(topk, num_fused_shared_experts)
     if packed_out is not None:
         check_shape("packed_out", packed_out, (scores.shape[0], topk), scores.device)
         check.one_of("packed_out.dtype", packed_out.dtype, (torch.int32,))
@@ -65,13 +76,10 @@ def moe_fused_gate(
         check_shape("input_ids", input_ids, (scores.shape[0],), scores.device)
         check_shape("bias_alt", bias_alt, bias.shape, scores.device)
 
-    factor = 1.0 if routed_scaling_factor is None else routed_scaling_factor
-    scale = factor if apply_routed_scaling_factor_on_output else 1.0
+    scale, weight = _scale_and_shared_weight(routed_scaling_factor, apply_routed_scaling_factor_on_output)
     custom_epsilon = renormalize and renormalize_epsilon > 0 and renormalize_epsilon != _OUR_EPSILON
     post = None
     if num_fused_shared_experts or num_token_non_padded is not None:
-        # The caller scales the layer's output if the router does not, and that must cancel for shared experts.
-        weight = 1.0 if apply_routed_scaling_factor_on_output or not factor else 1 / factor
         build = _cached_post if num_token_non_padded is None and not torch.compiler.is_compiling() else PostProcess
         post = build(live_tokens=num_token_non_padded, shared_experts=num_fused_shared_experts, shared_weight=weight)
 
@@ -83,10 +91,10 @@ def moe_fused_gate(
             logits,
             routed,
             scoring=scoring,
-            bias=bias,
+            bias=unit_stride(bias),
             groups=num_expert_group if num_expert_group > 1 else 1,
             top_groups=topk_group if num_expert_group > 1 else 1,
-            renormalize=renormalize and not custom_epsilon,
+            renormalize=bool(renormalize) and not custom_epsilon,
             scale=1.0 if custom_epsilon else scale,
             softcap=cap,
             post=post,
@@ -101,9 +109,36 @@ def moe_fused_gate(
     if custom_epsilon:
         selected = weights[:, :routed]
         selected.div_(selected.sum(1, keepdim=True) + renormalize_epsilon).mul_(scale)
+    if dp_real_rows is not None:
+        _mask_padding(weights, ids, "dp_real_rows", dp_real_rows)
     if packed_out is not None:
         packed_out.copy_(weights.bfloat16().view(torch.int16)).bitwise_and_(0xFFFF).add_(ids, alpha=1 << 16)
     return weights, ids
+
+
+def _routed_slots(topk: int, shared: int) -> int:
+    if topk <= shared:
+        raise ValueError(f"topk is {topk} but must exceed num_fused_shared_experts, {shared}")
+    return topk - shared
+
+
+def _scale_and_shared_weight(factor: float | None, in_router: bool | None) -> tuple[float, float]:
+    factor = 1.0 if factor is None else factor
+    if in_router:
+        return factor, 1.0
+    # The caller scales the layer's output if the router does not, and that must cancel for shared experts.
+    return 1.0, 1 / factor if factor else 1.0
+
+
+def _mask_padding(weights: torch.Tensor, ids: torch.Tensor, name: str, real_rows: torch.Tensor) -> None:
+    """Empty each rank's padding rows. The counts stay on the device, so a captured graph sees them change."""
+    check.tensor(name, unit_stride(real_rows), check.INTEGERS, (1,), ids.device)
+    tokens, ranks = ids.shape[0], real_rows.shape[0]
+    if not ranks or tokens % ranks:
+        raise ValueError(f"{name} has {ranks} ranks, which cannot share {tokens} rows equally")
+    is_padding = (torch.arange(tokens // ranks, device=ids.device) >= real_rows[:, None]).view(tokens, 1)
+    weights.masked_fill_(is_padding, 0)
+    ids.masked_fill_(is_padding, -1)
 
 
 def biased_grouped_topk(
@@ -117,24 +152,43 @@ def biased_grouped_topk(
     num_fused_shared_experts: int = 0,
     routed_scaling_factor: float | None = None,
     apply_routed_scaling_factor_on_output: bool | None = False,
+    dp_pad_rows: _DpPadRows | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Select each token's experts by biased sigmoid score, and return weights and ids as `moe_fused_gate` does."""
+    """Select each token's experts by biased sigmoid score, and return weights and ids as `moe_fused_gate` does.
+
+    `correction_bias` is [experts] or [tokens, experts]. `dp_pad_rows.real_rows` acts as `moe_fused_gate`'s
+    `dp_real_rows`, and `dp_pad_rows.masked` is set to True.
+    """
     check_same_tokens(hidden_states, gating_output)
-    if correction_bias.dim() == 2:
-        raise NotImplementedError("correction_bias has a row for each token, but only [experts] is supported")
     if topk_group is None and (num_expert_group or 1) > 1:
         raise ValueError(f"topk_group is None but is needed to choose among {num_expert_group} groups")
-    return moe_fused_gate(
-        gating_output,
-        correction_bias,
-        topk,
-        num_fused_shared_experts=num_fused_shared_experts,
-        renormalize=renormalize,
-        routed_scaling_factor=routed_scaling_factor,
-        apply_routed_scaling_factor_on_output=apply_routed_scaling_factor_on_output,
-        num_expert_group=1 if num_expert_group is None else num_expert_group,
-        topk_group=1 if topk_group is None else topk_group,
-    )
+    if dp_pad_rows is not None and not hasattr(dp_pad_rows, "real_rows"):
+        raise TypeError(f"dp_pad_rows is {type(dp_pad_rows).__name__} but must have `real_rows` and `masked`")
+    groups = num_expert_group or 1
+    top_groups = 1 if topk_group is None or groups == 1 else topk_group
+    if correction_bias.dim() == 2:
+        scale, weight = _scale_and_shared_weight(routed_scaling_factor, apply_routed_scaling_factor_on_output)
+        rule = Rule(_routed_slots(topk, num_fused_shared_experts), "sigmoid", groups, top_groups, renormalize, scale)
+        weights, ids = route_with_row_bias(unit_stride(gating_output), unit_stride(correction_bias), rule)
+        if num_fused_shared_experts:
+            post = PostProcess(gating_output.shape[1], shared_experts=num_fused_shared_experts, shared_weight=weight)
+            weights, ids = topk_postprocess(weights, ids, post)[:2]
+    else:
+        weights, ids = moe_fused_gate(
+            gating_output,
+            correction_bias,
+            topk,
+            num_fused_shared_experts=num_fused_shared_experts,
+            renormalize=renormalize,
+            routed_scaling_factor=routed_scaling_factor,
+            apply_routed_scaling_factor_on_output=apply_routed_scaling_factor_on_output,
+            num_expert_group=groups,
+            topk_group=top_groups,
+        )
+    if dp_pad_rows is not None:
+        _mask_padding(weights, ids, "dp_pad_rows.real_rows", dp_pad_rows.real_rows)
+        dp_pad_rows.masked = True
+    return weights, ids
 
 
 def moe_align_block_size(
@@ -151,6 +205,7 @@ def moe_align_block_size(
     Slots with id -1 come first, in blocks of expert -1, unless `ignore_invalid_expert` drops them.
     `return_inactive_prefix_count` appends the number of those blocks to the count.
     """
+    topk_ids = unit_stride(topk_ids)
     check.tensor("topk_ids", topk_ids, check.INTEGERS, (2,))
     buckets, count = check.integer("num_experts", num_experts, 1) + 1, topk_ids.numel()
     if buckets > MAX_EXPERTS:

@@ -43,7 +43,7 @@ def grouped_topk(
         unit_stride(gating_output),
         topk,
         scoring=scoring_func,
-        bias=e_score_correction_bias,
+        bias=unit_stride(e_score_correction_bias),
         groups=num_expert_group,
         top_groups=topk_group,
         renormalize=renormalize,

@@ -1,5 +1,6 @@
 """The engines' contracts, one row at a time in Python's own floats, and what the tests of this folder share."""
 
+import dataclasses
 import itertools
 import math
 
@@ -8,6 +9,14 @@ import torch
 
 # The smallest gap between ranking keys, so that fp32 arithmetic makes the same choices.
 _CLEAR_MARGIN = 2e-5
+
+
+@dataclasses.dataclass
+class PadRows:
+    """What SGLang passes as `dp_pad_rows`."""
+
+    real_rows: torch.Tensor
+    masked: bool = False
 
 
 def real(module):

@@ -10,7 +10,7 @@ import torch
 import workbench as wb
 from serving_kernels import compat
 from serving_kernels.compat import sgl_kernel, sglang, vllm, xgrammar
-from tests.serving_kernels.compat.contract import mask_inputs, real
+from tests.serving_kernels.compat.contract import PadRows, mask_inputs, real
 from tests.support import devices
 from workbench.common import capture
 
@@ -24,10 +24,10 @@ SIGNATURES = {
     sglang.moe_fused_gate: "(scores, bias, topk, scoring_func='sigmoid', num_fused_shared_experts=0, renormalize=True, "
     "routed_scaling_factor=1.0, apply_routed_scaling_factor_on_output=False, moe_softcapping=0.0, num_expert_group=1, "
     "topk_group=1, *, bias_alt=None, input_ids=None, bias_alt_token_id=None, num_token_non_padded=None, "
-    "renormalize_epsilon=0.0, packed_out=None, sqrtsoftplus_log1p=False)",
+    "dp_real_rows=None, renormalize_epsilon=0.0, packed_out=None, sqrtsoftplus_log1p=False)",
     sglang.biased_grouped_topk: "(hidden_states, gating_output, correction_bias, topk, renormalize, "
     "num_expert_group=None, topk_group=None, num_fused_shared_experts=0, routed_scaling_factor=None, "
-    "apply_routed_scaling_factor_on_output=False)",
+    "apply_routed_scaling_factor_on_output=False, dp_pad_rows=None)",
     sglang.moe_align_block_size: "(topk_ids, block_size, num_experts, ignore_invalid_expert=False, *, "
     "return_inactive_prefix_count=False, pad_expert_ids=False)",
     vllm.grouped_topk: "(hidden_states, gating_output, topk, renormalize, num_expert_group=0, topk_group=0, "
@@ -39,8 +39,10 @@ SIGNATURES = {
 }
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
+def signature(function, without=()):
+    parameters = [
+        parameter for name, parameter in inspect.signature(function).parameters.items() if name not in without
+    ]
     return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
 
 
@@ -59,7 +61,9 @@ def test_the_signatures_are_pinned():
     ],
 )
 def test_the_signatures_are_the_real_ones(module, function):
-    assert signature(function) == signature(getattr(real(module), function.__name__))
+    theirs = getattr(real(module), function.__name__)
+    newer = {"dp_real_rows"} - inspect.signature(theirs).parameters.keys()  # SGLang 0.5 lacks it
+    assert signature(function, without=newer) == signature(theirs)
 
 
 def test_no_engine_is_imported():
@@ -91,12 +95,13 @@ def step(scores, bias, x, logits, bitmask, live):
     xgrammar.apply_token_bitmask_inplace(masked[1], bitmask)
     gated = sglang.moe_fused_gate(
         scores, bias, 3, num_fused_shared_experts=1, num_token_non_padded=live, renormalize_epsilon=0.1,
-        packed_out=packed, bias_alt=-bias, input_ids=bitmask[:, 0] & 1, bias_alt_token_id=1,
+        packed_out=packed, bias_alt=-bias, input_ids=bitmask[:, 0] & 1, bias_alt_token_id=1, dp_real_rows=live - 1,
     )  # fmt: skip
     grouped = vllm.grouped_topk(x, scores, 2, True, 2, 1, is_padding=scores[:, 0] > 0)
     return [
         (routed, sums, masked, packed, gated, grouped),
         sglang.biased_grouped_topk(x, scores, bias, 3, True, 2, 1, 1, 2.5),
+        sglang.biased_grouped_topk(x, scores, scores.cos(), 3, True, 2, 1, 1, 2.5, dp_pad_rows=PadRows(live)),
         vllm.fused_topk(x, scores, 2, True, torch.int64),
         sglang.moe_align_block_size(gated[1], 4, 9, return_inactive_prefix_count=True, pad_expert_ids=True),
         vllm.moe_align_block_size(grouped[1], 4, 8, expert_map),

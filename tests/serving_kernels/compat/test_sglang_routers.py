@@ -3,9 +3,10 @@ import struct
 import pytest
 import torch
 
+from serving_kernels.compat import sgl_kernel, vllm
 from serving_kernels.compat import sglang as shim
 from tests.serving_kernels.compat import contract
-from tests.serving_kernels.compat.contract import assert_same_routing, real
+from tests.serving_kernels.compat.contract import PadRows, assert_same_routing, real
 from tests.support import devices
 
 TOKENS, EXPERTS, ROUTED = 6, 64, 4
@@ -124,6 +125,95 @@ def test_biased_grouped_topk_keeps_the_contract(case, device):
     assert_same_routing(found, expected)
 
 
+@devices
+@pytest.mark.parametrize("case", ["scale folded", "epsilon", "softmax with bias"])
+@pytest.mark.parametrize(
+    ("counts", "live", "padding"),
+    [
+        ([2, 1], None, [2, 4, 5]),
+        ([0, 2, 1], None, [0, 1, 5]),
+        ([2**63 - 1] * 2, None, []),  # how SGLang switches the mask off in a captured graph
+        ([1, 3], 5, [1, 2, 5]),
+    ],
+)
+def test_each_ranks_padding_rows_are_empty(case, counts, live, padding, device):
+    arguments, (weights, ids) = gate_case(case, device)
+    arguments["scores"][padding], weights[padding], ids[padding] = torch.nan, 0, -1
+    arguments["num_token_non_padded"] = live and torch.tensor([live], dtype=torch.int32, device=device)
+    packed = torch.ones_like(ids, device=device)
+    found = shim.moe_fused_gate(**arguments, dp_real_rows=torch.tensor(counts, device=device), packed_out=packed)
+    assert_same_routing(found, (weights, ids))
+    assert (packed[padding] == -(2**16)).all()
+
+
+def test_ranks_may_have_no_rows():
+    weights, ids = shim.moe_fused_gate(torch.empty(0, 8), torch.zeros(8), 2, dp_real_rows=torch.tensor([0, 0]))
+    assert weights.shape == ids.shape == (0, 2)
+
+
+@devices
+@pytest.mark.parametrize("bias_shape", [(EXPERTS,), (TOKENS, EXPERTS)])
+def test_biased_grouped_topk_masks_padding_and_says_so(bias_shape, device):
+    arguments, (weights, ids) = gate_case("grouped", device)
+    scores, bias = arguments.pop("scores"), arguments.pop("bias").expand(bias_shape)
+    rows = PadRows(torch.tensor([1, 2], dtype=torch.int32, device=device))
+    weights[[1, 2, 5]], ids[[1, 2, 5]] = 0, -1
+    found = shim.biased_grouped_topk(scores, scores, bias, renormalize=True, dp_pad_rows=rows, **arguments)
+    assert_same_routing(found, (weights, ids))
+    assert rows.masked
+    with pytest.raises(TypeError, match="dp_pad_rows is Tensor but must have `real_rows`"):
+        shim.biased_grouped_topk(scores, scores, bias, 2, True, dp_pad_rows=rows.real_rows)
+
+
+@devices
+@pytest.mark.parametrize(
+    "case", ["defaults", "grouped", "scale left to the caller", "scale folded", "not renormalised"]
+)
+def test_each_token_may_have_its_own_bias(case, device):
+    calls, expected = zip(*(gate_case(case, device) for _ in range(2)), strict=True)
+    scores = torch.cat([call.pop("scores") for call in calls])
+    bias = torch.cat([call.pop("bias").expand(TOKENS, -1) for call in calls])
+    found = shim.biased_grouped_topk(scores, scores, bias, **{"renormalize": True} | calls[0])
+    assert_same_routing(found, [torch.cat(parts) for parts in zip(*expected, strict=True)])
+
+
+def test_a_bias_per_token_treats_ties_and_nan_as_a_shared_bias_does():
+    scores, bias = torch.randn(5, 16).round(), torch.full((16,), -2.0)
+    scores[0], scores[1, ::3], scores[2] = torch.nan, torch.nan, 0
+    shared, each = (shim.biased_grouped_topk(scores, scores, b, 3, True, 4, 2) for b in (bias, bias.expand(5, -1)))
+    torch.testing.assert_close(each, shared)
+    with pytest.raises(ValueError, match=r"correction_bias has shape \[4, 16\] but must have \[5, 16\]"):
+        shim.biased_grouped_topk(scores, scores, bias.expand(4, -1), 3, True)
+
+
+def strided(tensor):
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]
+
+
+@devices
+@pytest.mark.parametrize("case", ["grouped", "sqrtsoftplus", "softmax with bias"])
+def test_every_tensor_may_be_strided(case, device):
+    arguments, (weights, ids) = gate_case(case, device)
+    weights[5], ids[5] = 0, -1
+    arguments |= {"bias_alt": arguments["bias"], "bias_alt_token_id": 1, "packed_out": ids.to(device, copy=True)}
+    arguments |= {"input_ids": torch.arange(TOKENS).to(device), "dp_real_rows": torch.tensor([3, 2], device=device)}
+    arguments = {name: strided(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    assert_same_routing(shim.moe_fused_gate(**arguments), (weights, ids))
+
+
+@devices
+def test_the_other_functions_take_strided_tensors_too(device):
+    arguments, expected = gate_case("defaults", device)
+    scores, bias = arguments["scores"], strided(arguments["bias"])
+    out = [torch.empty_like(tensor, device=device) for tensor in expected]
+    sgl_kernel.topk_sigmoid(*out, scores, True, bias)
+    assert_same_routing(out, expected)
+    assert_same_routing(shim.biased_grouped_topk(scores, scores, bias, ROUTED, True), expected)
+    assert_same_routing(vllm.grouped_topk(scores, scores, ROUTED, True, 1, 1, "sigmoid", 1.0, bias), expected)
+    aligned = shim.moe_align_block_size(strided(out[1]), 4, EXPERTS, pad_expert_ids=True)
+    assert contract.int32_lists(aligned) == contract.align(out[1], range(EXPERTS), 4, len(aligned[0]))
+
+
 def test_a_factor_of_zero_leaves_the_shared_weight_at_one():
     weights, _ = shim.biased_grouped_topk(torch.empty(1, 2), torch.randn(1, 8), torch.zeros(8), 3, True, 1, 1, 1, 0.0)
     assert weights[0, 2] == 1
@@ -147,6 +237,11 @@ def test_a_group_counts_its_largest_score_twice_if_it_occurs_twice():
             ValueError,
             "input_ids has",
         ),
+        ({"dp_real_rows": torch.tensor([1, 1])}, ValueError, "dp_real_rows has 2 ranks, which cannot share 3 rows"),
+        ({"dp_real_rows": torch.zeros(0, dtype=torch.int64)}, ValueError, "dp_real_rows has 0 ranks"),
+        ({"dp_real_rows": torch.ones(3)}, TypeError, "dp_real_rows is torch.float32"),
+        ({"dp_real_rows": [1]}, TypeError, "dp_real_rows is list"),
+        ({"dp_real_rows": torch.tensor([1], device="meta")}, ValueError, "dp_real_rows is on meta"),
         ({"packed_out": torch.zeros(3, 2)}, ValueError, "packed_out.dtype"),
         ({"packed_out": torch.zeros(3, 3, dtype=torch.int32)}, ValueError, "packed_out has shape"),
     ],
@@ -159,7 +254,6 @@ def test_the_gate_refuses(options, error, message):
 @pytest.mark.parametrize(
     ("rows", "bias", "error", "message"),
     [
-        (3, (3, 8), NotImplementedError, "correction_bias"),
         (2, (8,), ValueError, "hidden_states has 2 rows"),
         (3, (8,), ValueError, "topk_group is None"),
     ],
