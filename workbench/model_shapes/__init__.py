@@ -2,4 +2,5 @@
 
 from ._cases import cases_of, is_shaped_by_models, shape_for
 from ._config import read_model
+from ._model import Model, Quantization
 from ._presets import PRESETS, Router, RouterName, name_of, router_named

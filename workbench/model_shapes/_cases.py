@@ -11,7 +11,8 @@ from serving_kernels.tooling import checked_rule
 
 from ..declaring import Case, Op, distinct, grid, narrowed, parameters_of, values_of
 from ._config import read_model
-from ._presets import DESCRIPTION, PRESETS, Model, Router, RouterName, name_of, router_named, unknown_model
+from ._model import Model
+from ._presets import DESCRIPTION, PRESETS, Router, RouterName, name_of, router_named, unknown_model
 
 
 def cases_of(op: Op, extra: list[Case], wanted: Mapping[str, Any]) -> list[Case]:

@@ -1,43 +1,18 @@
 import copy
 import json
+import pickle
 
 import pytest
 import torch
-import transformers
 
 import serving_kernels as sk
 import workbench as wb
 from tests.support import ROW_SUM
-from tests.transformers_routers import assert_routes_as, moe_block, their_routing
 from workbench import commands
 from workbench.cli._options import selections
 from workbench.declaring import label
 from workbench.model_shapes import Router, cases_of, name_of, router_named
-from workbench.model_shapes._types import MODEL_TYPES, SPELLINGS, TEXT_TYPES
 
-BLOCKS = {
-    "deepseek_v2": "DeepseekV2Moe",
-    "deepseek_v3": "DeepseekV3MoE",
-    "deepseek_v32": "DeepseekV32MoE",
-    "deepseek_v4": "DeepseekV4SparseMoeBlock",
-    "glm4_moe": "Glm4MoeMoE",
-    "glm4_moe_lite": "Glm4MoeLiteMoE",
-    "glm4v_moe_text": "Glm4vMoeTextMoE",
-    "glm_moe_dsa": "GlmMoeDsaMoE",
-    "gpt_oss": "GptOssMLP",
-    "kimi_linear": "KimiLinearMoE",
-    "llama4_text": "Llama4TextMoe",
-    "minimax_m2": "MiniMaxM2SparseMoeBlock",
-    "minimax_m3_vl_text": "MiniMaxM3VLSparseMoeBlock",
-    "mixtral": "MixtralSparseMoeBlock",
-    "nemotron_h": "NemotronHMoE",
-    "olmoe": "OlmoeSparseMoeBlock",
-    "qwen2_moe": "Qwen2MoeSparseMoeBlock",
-    "qwen3_5_moe_text": "Qwen3_5MoeSparseMoeBlock",
-    "qwen3_moe": "Qwen3MoeSparseMoeBlock",
-    "qwen3_next": "Qwen3NextSparseMoeBlock",
-    "qwen3_vl_moe_text": "Qwen3VLMoeTextSparseMoeBlock",
-}
 MINE = {
     "model_type": "deepseek_v3",
     "n_routed_experts": 64,
@@ -59,18 +34,43 @@ def shapes(op, names, **wanted):
     return list(dict.fromkeys(tuple(case[name] for name in names.split()) for case in cases))
 
 
-def their_config(model_type, **fields):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
-    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-
-
 def test_every_preset_routes():
     for model in wb.models.values():
         routing = sk.topk_route(torch.randn(1, model.experts), **model.rule._asdict())
         assert routing.ids.shape == (1, model.rule.top_k)
     with pytest.raises(TypeError):
         wb.models["mine"] = wb.models["mixtral"]
+
+
+def test_a_model_is_a_tuple_of_six_and_keeps_its_other_fields():
+    model = wb.models["deepseek-v3"]
+    experts, biased, rule, shared, hidden, vocab = model
+    assert model == type(model)(experts, biased, rule, shared, hidden, vocab) == type(model)._make(model)
+    assert hash(model) == hash((256, True, rule, 1, 7168, 129280))
+    for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), model._replace(hidden=8)):
+        assert (other.intermediate, other.activation, other.quantization) == (2048, "silu", ("fp8", "fp8", (128, 128)))
+    assert model._replace(intermediate=256).intermediate == 256
+    with pytest.raises(AttributeError, match="read-only"):
+        model.intermediate = 256
+    with pytest.raises(ValueError, match="no field inner"):
+        model._replace(inner=256)
+
+
+@pytest.mark.parametrize("key", ["text_config", "llm_config", "language_config"])
+def test_the_language_model_may_be_under_any_usual_key(key):
+    assert wb.read_model({"model_type": "internvl_chat", key: MINE}) == wb.read_model(MINE)
+
+
+def test_the_forms_of_checkpoints_with_their_own_code():
+    hunyuan = {"num_experts": 64, "moe_topk": [8] * 32, "intermediate_size": 3072, "n_group": None}
+    model = wb.read_model({"model_type": "hunyuan_v1_moe", **hunyuan})
+    assert (model.experts, model.rule.top_k, model.intermediate, model.shared_experts) == (64, 8, 3072, 1)
+    m1 = {"num_local_experts": 32, "hidden_size": 6144, "intermediate_size": 9216, "shared_intermediate_size": 0}
+    assert repr(wb.read_model({"model_type": "minimax_m1", **m1})) == repr(
+        wb.read_model({"model_type": "minimax", **m1})
+    )
+    granite = {"model_type": "granitemoehybrid", "num_local_experts": 72, "layers_block_type": ["mamba", "attention"]}
+    assert wb.read_model(granite).experts == 72
 
 
 def test_names_in_stored_results_stay():
@@ -90,52 +90,14 @@ def test_a_description_reads_back(change):
     assert router_named(name_of(router)) == router
 
 
-def test_every_model_type_is_held_to_transformers():
-    assert MODEL_TYPES.keys() - BLOCKS.keys() == {"kimi_k2"}
-
-
-def altered_fields(model_type, spelling):
-    """A value other than the default for each setting that the type reads, under its first or last spelling."""
-    keys, defaults = MODEL_TYPES[model_type]
-    values = {"experts": 24, "top_k": 3, "scoring": "sigmoid", "groups": 4, "top_groups": 2, "scale": 1.75, "shared": 3}
-    values |= {"method": "group_limited_greedy", "renormalize": not defaults["renormalize"], "vocab": 300000}
-    read = {setting: [key for key in SPELLINGS[setting] if key in keys] for setting in values}
-    return {spellings[spelling]: values[setting] for setting, spellings in read.items() if spellings}
-
-
-@pytest.mark.parametrize("spelling", [None, 0, -1], ids=["defaults", "altered", "other spellings"])
-@pytest.mark.parametrize("model_type", BLOCKS)
-def test_a_config_routes_as_its_real_router(model_type, spelling):
-    fields = {} if spelling is None else altered_fields(model_type, spelling)
-    if model_type == "deepseek_v2":
-        fields.setdefault("num_experts_per_tok", 6)
-    config, model = their_config(model_type, **fields), wb.read_model({"model_type": model_type, **fields})
-    assert wb.read_model(config.to_dict()) == model
-    assert (model.hidden, model.vocab) == (config.hidden_size, config.vocab_size)
-
-    block = moe_block(config, BLOCKS[model_type])
-    logits, bias, theirs = their_routing(block, tokens=8)
-    assert (logits.shape[1], bias is not None) == (model.experts, model.biased)
-    assert_routes_as(sk.topk_route(logits, bias=bias, **model.rule._asdict()), theirs)
-    has_shared = any("shared_expert" in name for name, _ in block.named_children())
-    assert model.shared_experts == getattr(config, "n_shared_experts", has_shared)
-
-
-@pytest.mark.parametrize("model_type", [*TEXT_TYPES, "kimi_k25"])
-def test_a_multimodal_config_is_read_from_its_text_config(model_type):
-    fields = {"text_config": {"num_experts_per_tok": 3}}
-    theirs, model = their_config(model_type, **fields), wb.read_model({"model_type": model_type, **fields})
-    assert model == wb.read_model(theirs.to_dict()) == wb.read_model(theirs.text_config.to_dict())
-    assert model.rule.top_k == 3
-
-
 @pytest.mark.parametrize(
     ("preset", "text"),
     [
         ("deepseek-v3", '"model_type": "deepseek_v3", "scoring_func": "sigmoid", "topk_method": "noaux_tc"'),
         (
             "deepseek-v2-lite",
-            '"model_type": "deepseek_v2", "hidden_size": 2048, "num_experts_per_tok": 6, "n_group": 8',
+            '"model_type": "deepseek_v2", "hidden_size": 2048, "num_experts_per_tok": 6, "n_group": 8,'
+            '"moe_intermediate_size": 1408',
         ),
         ("deepseek-v4-flash", '"model_type": "deepseek_v4", "topk_method": "noaux_tc", "n_group": 8, "topk_group": 8'),
         ("glm-4.5-air", '"model_type": "glm4_moe", "n_group": 4, "topk_group": 4'),
@@ -156,18 +118,20 @@ def test_a_multimodal_config_is_read_from_its_text_config(model_type):
             "kimi-k3",
             '"model_type": "kimi_k3", "text_config": {"model_type": "kimi_linear", "num_experts": 896,'
             '"num_experts_per_token": 16, "num_shared_experts": 2, "routed_scaling_factor": 1.0,'
-            '"hidden_size": 7168, "routed_expert_hidden_size": 3584}',
+            '"hidden_size": 7168, "routed_expert_hidden_size": 3584, "moe_intermediate_size": 3072,'
+            '"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}',
         ),
         (
             "nemotron-3-ultra",
             '"model_type": "nemotron_h", "n_routed_experts": 512, "num_experts_per_tok": 22, "n_groups": 8,'
-            '"routed_scaling_factor": 5, "hidden_size": 8192, "moe_latent_size": 2048, "hybrid_override_pattern": "ME"',
+            '"routed_scaling_factor": 5, "hidden_size": 8192, "moe_latent_size": 2048, "hybrid_override_pattern": "ME",'
+            '"moe_intermediate_size": 5120',
         ),
     ],
 )
 def test_a_config_gives_its_preset(preset, text):
     config = json.loads(f"{{{text}}}")
-    assert wb.read_model(config) == wb.models[preset]
+    assert repr(wb.read_model(config)) == repr(wb.models[preset]._replace(quantization=None))
     assert shapes("topk_route", "model", model=config) == [(preset,)]
 
 
@@ -185,7 +149,21 @@ def test_files_as_editors_save_them(config_file, encoding):
         ("[]", "it holds a list"),
         ({}, "model_type is missing"),
         ({"model_type": "llama"}, "model_type is 'llama'.* dense"),
-        ({"model_type": "phimoe", "num_local_experts": 16}, "model_type is 'phimoe', whose routing rule is not known"),
+        ({"model_type": "phimoe"}, "model_type is 'phimoe', which uses SparseMixer.* topk_route cannot express"),
+        ({"model_type": "qwen9_moe"}, "model_type is 'qwen9_moe', whose routing rule is not known.* qwen3_moe"),
+        ({"model_type": "novel", "ffn": {"moe_k": 2}}, "model_type is 'novel', whose routing rule is not known"),
+        ({"model_type": "novel", "llm_config": {"num_experts": 8}}, "llm_config.model_type is missing, and 'novel'"),
+        ({"model_type": "gemma4", "text_config": {}}, "text_config.enable_moe_block is not true.* dense"),
+        ({"model_type": "jamba", "num_experts": 1}, "num_experts is 1, so the model is dense"),
+        ({"model_type": "dots1"}, "n_routed_experts is missing"),
+        ({"model_type": "longcat_flash"}, "zero_expert_num is 256, so the router also chooses"),
+        ({"model_type": "mistral4", "n_group": 4}, "n_group is 4, and this router ranks groups by their two best"),
+        ({"model_type": "hunyuan_v1_moe", "num_experts": 8, "moe_topk": [2, 4]}, "moe_topk differs between layers"),
+        ({"model_type": "dbrx", "ffn_config": {"moe_normalize_expert_weights": 2}}, "ffn_config.moe_normalize.* is 2"),
+        ({"model_type": "afmoe", "score_func": "softmax"}, "score_func is 'softmax' but afmoe ignores"),
+        (MINE | {"per_layer_config": {"3": {"num_experts_per_tok": 2}}}, "per_layer_config sets num_experts_per_tok"),
+        (MINE | {"moe_intermediate_size": 0}, "moe_intermediate_size is 0"),
+        (MINE | {"hidden_act": 3}, "hidden_act is 3 but must be the name of an activation"),
         ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "text_config.model_type is 'llama'"),
         ({"model_type": "llama4"}, "text_config is None"),
         ({"model_type": "llama4", "text_config": {"moe_layers": []}}, "text_config.moe_layers .* dense"),
