@@ -1,6 +1,6 @@
 """Everything that the workbench uses of this package beyond its public API. It may change in any release."""
 
-from .graphs import PHASES, capture_graph
+from .graphs import PHASES, capture_graph, private_stream
 from .moe.align import MAX_EXPERTS
 from .moe.route import SCORINGS, Rule, checked_rule, max_top_k
 from .runtime import arguments
@@ -11,14 +11,14 @@ from .runtime.dispatch import (
     TABLE_VERSION,
     Backends,
     Entry,
+    effective_case,
     plans,
     read_document,
     read_table,
     shipped_tables,
     table_paths,
-    whole_case,
 )
-from .runtime.files import write_atomically
+from .runtime.files import explain_unwritable_cache, write_atomically
 from .runtime.sizes import cdiv, span
 from .runtime.target import parse_arch
 from .runtime.torch_private import LightDispatchMode, TorchDispatchMode, copy_each, spin_gpu, version_counter

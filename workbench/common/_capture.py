@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from serving_kernels.tooling import capture_graph, spin_gpu
+from serving_kernels.tooling import capture_graph, private_stream, spin_gpu
 
 
 @functools.cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return private_stream(device)
 
 
 def side_stream() -> torch.cuda.Stream:

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from ..runtime.torch_private import stop_allocating_to_pool
-
 # torch allows one capture at a time in a process.
 _lock = threading.RLock()
 
@@ -43,7 +41,7 @@ def capture_graph(
             result = work()
             graph.capture_end()
         except BaseException as error:
-            _abandon(graph, pool)
+            _abandon(graph, stream)
             if not isinstance(error, Exception):
                 raise
             reason = str(error).partition("\n")[0]
@@ -63,13 +61,23 @@ def _gc_disabled() -> Iterator[None]:
             gc.enable()
 
 
-def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """Clean up after a failed capture, which leaves torch's allocator and random generator in capture mode."""
-    with contextlib.suppress(RuntimeError):
+def _abandon(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
+    """Clean up after a failed capture.
+
+    torch takes its allocators and random generators out of capture mode, and gives up the memory pool, only when a
+    capture ends well. So the broken capture is ended through the driver, and torch is given an empty one to end.
+    """
+    from cuda.bindings import driver
+
+    def end_through_driver() -> None:
+        status, captured = driver.cuStreamEndCapture(stream.cuda_stream)
+        if status == driver.CUresult.CUDA_SUCCESS:
+            driver.cuGraphDestroy(captured)
+
+    end_through_driver()
+    driver.cuStreamBeginCapture(stream.cuda_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
         graph.capture_end()
-    with contextlib.suppress(RuntimeError):
-        stop_allocating_to_pool(pool)
-    with contextlib.suppress(RuntimeError):
-        empty = torch.cuda.CUDAGraph()
-        empty.capture_begin()
-        empty.capture_end()
+    except RuntimeError:  # torch had cleaned up already, or the context is lost
+        end_through_driver()
+    graph.reset()

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..runtime.torch_private import has_storage, tree_leaves, tree_map_only
 from ._capture import capture_graph, on_side_stream
+from ._streams import private_stream
 
 Work = Callable[[], Any]
 
@@ -58,7 +59,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._kept: set[torch.UntypedStorage] = set()
         # Each recorder has its own stream, since cuBLAS has one workspace per stream and runners may replay at once.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = private_stream(device.index, self) if device.type == "cuda" else None
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def record(self, work: Work) -> tuple[Callable[[], None], Any]:

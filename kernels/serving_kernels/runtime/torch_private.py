@@ -50,7 +50,3 @@ def is_tracing(values: Iterable[object]) -> bool:
 def is_functional_on_cpu(value: object) -> bool:
     """Whether this is a CPU tensor as `torch.func.functionalize` wraps it."""
     return type(value) is torch.Tensor and value.is_cpu and torch._is_functional_tensor(value)
-
-
-def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
-    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

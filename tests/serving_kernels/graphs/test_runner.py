@@ -11,9 +11,9 @@ import torch
 from torch.testing import assert_close
 
 import serving_kernels as sk
-from serving_kernels.graphs import CaptureError, GraphPolicy, GraphRunner, is_capturing
+from serving_kernels.graphs import CaptureError, GraphPolicy, GraphRunner, _streams, is_capturing
 from tests.support import BOTH_DEVICES, kernels
-from workbench.common import keep_gpu_busy
+from workbench.common import capture, keep_gpu_busy
 
 
 @pytest.fixture(params=BOTH_DEVICES)
@@ -286,3 +286,71 @@ def test_a_write_to_an_input_by_one_of_our_kernels_is_refused(backend, device):
     for _ in range(2):  # the second time, every call comes from the launch cache
         with pytest.raises(ValueError, match="writes to logits"):
             GraphRunner(step, examples, [2])
+
+
+def _waits(x):
+    x.sum().item()
+
+
+def _hides_its_wait(x):
+    with contextlib.suppress(RuntimeError):
+        x.sum().item()
+
+
+def _leaves_a_stream_running(x):
+    (other := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(other):
+        x.add_(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [_waits, _hides_its_wait, _leaves_a_stream_running, lambda x: 1 / 0])
+def test_a_failed_capture_leaves_its_pool_usable_and_keeps_no_memory(fault):
+    x = torch.ones(4, device="cuda")
+    owner, _ = capture(lambda: x + 1)
+
+    def reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    before = reserved()
+    for _ in range(3):
+        with pytest.raises(CaptureError):
+            capture(lambda: fault(torch.ones(2**27, device="cuda")))
+    assert reserved() - before < 2**25
+    with pytest.raises(CaptureError):
+        capture(lambda: fault(x), pool=owner.pool())
+    graph, result = capture(lambda: 2 * x + torch.rand(4, device="cuda"), pool=owner.pool())
+    graph.replay()
+    assert result.floor().tolist() == [2] * 4
+    assert torch.rand(2, device="cuda").unique().numel() == 2
+
+
+@pytest.mark.gpu
+def test_no_other_stream_is_the_one_being_captured():
+    x, count, captured_on = torch.ones(1, device="cuda"), torch.zeros(1, device="cuda"), []
+    others = [torch.cuda.Stream() for _ in range(32)]  # all that torch has
+
+    def other_work():
+        for stream in others:
+            with torch.cuda.stream(stream):
+                count.add_(1)
+                stream.synchronize()
+
+    def step(x, live_tokens):
+        if torch.cuda.is_current_stream_capturing():
+            captured_on.append(torch.cuda.current_stream().cuda_stream)
+            threads.submit(other_work).result()
+        return x + 1
+
+    with ThreadPoolExecutor(1) as threads:
+        torch.cuda.synchronize()
+        runners = [GraphRunner(step, {"x": x}, [1]) for _ in range(34)]
+        assert [runner(x=x).item() for runner in runners] == [2] * 34
+        assert (len(set(captured_on)), count.item()) == (34, 34 * 32)
+        del runners
+        gc.collect()
+        known = {stream.cuda_stream for stream in _streams._unused[x.device.index]}
+        GraphRunner(step, {"x": x}, [1])
+    assert captured_on[-1] in known >= set(captured_on[:34])
