@@ -135,3 +135,52 @@ def test_a_first_call_inside_a_capture_works(cache):
         total = sk.sum_reduce(x)
     graph.replay()
     assert (total == 2).all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("case", [{"tokens": 200}, {"tokens": 129}, {"hidden": None}, {"tokens": None, "top_k": None}])
+def test_an_entry_that_a_user_wrote_for_a_call_serves_it(tables, chosen, case):
+    written = entry(256, THREADS=1024)
+    install(tables, document(written | {"case": written["case"] | case}, arch="sm_90"), "sm_90")
+    assert chosen(200, "sm_90") == chosen(256, "sm_90") == ("cuda", {"THREADS": 1024})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["sm90.json", "SM_90.JSON", "sm-90.json", "sm_90a.json"])
+def test_another_spelling_of_a_tables_name_is_read(tables, chosen, name):
+    path = install(tables, document(entry(1, THREADS=1024), arch="sm_90"), "sm_90")
+    path.rename(path.with_name(name))
+    install(tables, document(entry(1, THREADS=32)))  # another GPU's is no stray
+    assert chosen(1, "sm_90") == ("cuda", {"THREADS": 1024})
+
+
+@pytest.mark.parametrize("place", ["sum_reduce/h100.json", "sum_reduce.json", "sm_89.json"])
+def test_a_table_in_the_wrong_place_is_named(tables, chosen, place):
+    install(tables, document(entry(1, THREADS=1024))).rename(tables / place)
+    with pytest.warns(UserWarning, match=f"{place} is not used: .* must be .*sum_reduce/sm_89.json"):
+        assert chosen(1) == ("cuda", cuda_impl._SMALL_BATCH)
+
+
+@pytest.mark.parametrize(
+    ("unusable", "message"),
+    [
+        (entry(200, us=0, THREADS=32), r"entries\[0\] is not used: .*entries\[1\] serves the same calls, since batch"),
+        (entry(256, us=2, THREADS=32), r"entries\[0\] is not used: .*entries\[1\] serves the same calls$"),
+        (entry(256, hidden=-1, THREADS=32), r"entries\[0\].case.hidden is -1, which matches no call"),
+    ],
+)
+def test_an_entry_that_no_call_can_reach_is_named(tables, chosen, unusable, message):
+    install(tables, document(unusable, entry(256, THREADS=64)))
+    with pytest.warns(UserWarning, match=message):
+        assert chosen(200) == ("cuda", {"THREADS": 64})
+
+
+def test_a_users_own_op_is_looked_up_by_its_exact_case(tables):
+    entries = [
+        {"case": {"tokens": n, "bias": b}, "backend": "mine", "config": {"B": n}}
+        for n, b in [(96, 1), (128, 1), (97, None)]
+    ]
+    (tables / "own").mkdir(parents=True)
+    (tables / "own/sm_89.json").write_text(json.dumps(document(*entries) | {"op": "own"}))
+    found = [tuned_choice("own", "sm_89", {"bias": b, "tokens": n}) for n, b in [(97, 1), (128, 1), (128, None)]]
+    assert [choice.config["B"] for choice in found] == [96, 128, 97]

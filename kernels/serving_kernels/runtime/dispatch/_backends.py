@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..files import explain_unwritable_cache
 from ..modes import interpret
 from ..target import NoGpuError, capability, dry_run, recording
 from ..torch_private import FakeTensor
@@ -59,6 +60,7 @@ class Backends:
             try:
                 return self.launcher(choice.backend)(*args, **choice.config)
             except Exception as error:
+                explain_unwritable_cache(error)
                 # Only the launch can tell that a config asks for more than a kernel or a GPU allows.
                 error.add_note(f"{self.op} ran {choice.backend} with {dict(choice.config)}, from {choice.origin}")
                 raise

@@ -38,6 +38,7 @@ def shipped_op(
     The op also gets its folder's back ends and tuned tables, the launch cache, and a fake implementation.
 
     table_case: takes a launcher's arguments and returns the fields that tables are searched by, most important first.
+        None is not a value. The batch size is called `tokens` or `rows`, and is rounded up to a power of two.
     untuned: the back end that `auto` uses on a GPU that has no table.
     empty: takes a launcher's arguments and allocates its results, if any. With fake tensors it replaces the launcher.
     writes: the argument that the op overwrites.

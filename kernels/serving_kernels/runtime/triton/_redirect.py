@@ -10,6 +10,7 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from ..files import explain_unwritable_cache
 from . import _autotune
 from ._interpreter import language_lock
 
@@ -75,6 +76,9 @@ def launches_to(diversion: Diversion) -> Iterator[None]:
     _update_open_blocks(+1)
     try:
         yield
+    except OSError as error:
+        explain_unwritable_cache(error)
+        raise
     finally:
         _update_open_blocks(-1)
         _diversions.reset(token)
