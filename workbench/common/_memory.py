@@ -1,14 +1,18 @@
 """Recognise out-of-memory errors, which say nothing about whether a kernel is right."""
 
+import re
+
 import torch
 
-# The driver, Triton and torch's host allocator raise a plain RuntimeError.
-_PHRASES = ("out of memory", "can't allocate memory")
+# The driver, NVRTC, cuBLAS, Triton and torch's host allocator raise a plain RuntimeError.
+_PHRASES = re.compile(
+    r"MemoryError|out.of.memory|(can't|cannot) allocate memory|MemoryAllocation|ALLOC_FAILED|bad_alloc", re.I
+)
 
 
 def says_out_of_memory(text: str) -> bool:
     """Recognise the error by its text, which may be all that arrives from another process."""
-    return "MemoryError" in text or any(phrase in text for phrase in _PHRASES)
+    return _PHRASES.search(text) is not None
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

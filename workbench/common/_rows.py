@@ -24,3 +24,14 @@ def data_frame(rows: Iterable[dict[str, Any]], columns: list[str] | None = None)
     import pandas as pd
 
     return pd.DataFrame(rows, columns=columns)
+
+
+def with_parameters(columns: dict[str, Any], **groups: dict[str, Any]) -> dict[str, Any]:
+    """Put each group's parameters before the columns. One whose name is taken gets its group's, as in `case_impl`."""
+    row: dict[str, Any] = {}
+    for group, parameters in groups.items():
+        for name, value in parameters.items():
+            while name in columns or name in row:
+                name = f"{group}_{name}"
+            row[name] = value
+    return row | columns

@@ -2,19 +2,19 @@
 
 import dataclasses
 import json
-import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from serving_kernels.tooling import PHASES, read_document, write_atomically
+from serving_kernels.tooling import TABLE_FORMAT, read_document, write_atomically
 
-from ..common import Machine, Savable, handles
-from ..graph_bench import GenerationComparison, Generations, GraphComparison, StepTiming
-from ..timing import Bench, Candidate, Floors, Timing
-from ..tuning import Sweep, Trial
+from ..common import Savable, handles
+from ..graph_bench import GenerationComparison, GraphComparison
+from ..timing import Bench
+from ..tuning import Sweep, is_store_line
+from ._validation import validated
 
 FORMAT = "kernel-workbench/results"
 VERSION = 1
@@ -27,7 +27,8 @@ def save(results: Sequence[Savable], path: str | os.PathLike[str]) -> None:
     text = json.dumps({"format": FORMAT, "version": VERSION, "results": rows}, separators=(",", ":"))
     # A line for each timing or trial, so that a diff of two runs can be read.
     text = re.sub(r'(?={"(?:impl|phase|variant)":)', "\n", text)
-    write_atomically(Path(path).expanduser(), text.encode() + b"\n")
+    _require_no_other_format(target := Path(path).expanduser())
+    write_atomically(target, text.encode() + b"\n")
 
 
 @handles("save", Savable)
@@ -40,61 +41,24 @@ def load(path: str | os.PathLike[str]) -> list[Any]:
     document = read_document(Path(path).expanduser(), FORMAT, VERSION)
     if not isinstance(document.get("results"), list):
         raise ValueError(f"{path}: results must be a list")
-    results, readers = [], {"bench": _bench, "sweep": _sweep, "graphs": _graphs, "generations": _generations}
+    results, types = [], {name: kind for kind, name in KINDS.items()}
     for position, row in enumerate(document["results"]):
+        name = row.pop("kind", None) if isinstance(row, dict) else None
+        if not isinstance(name, str) or name not in types:
+            raise ValueError(f"{path}: results[{position}] has a missing or unknown 'kind': {name!r}")
         try:
-            results.append(readers[row.pop("kind")](row))
-        except KeyError as error:
-            raise ValueError(f"{path}: results[{position}] has a missing or unknown {error}") from None
-        except (TypeError, AttributeError, ValueError) as error:
+            results.append(validated(types[name], row))
+        except ValueError as error:
             raise ValueError(f"{path}: results[{position}] is damaged: {error}") from None
     return results
 
 
-def _require_times(name: str, samples: Any, count: int | None = None) -> None:
-    if not samples or not all(isinstance(sample, (int, float)) and 0 < sample < math.inf for sample in samples):
-        raise ValueError(f"{name} must be a list of times")
-    if count not in (None, len(samples)):
-        raise ValueError(f"{name} has {len(samples)} times but must have {count}")
-
-
-def _build(kind: Callable[..., Any], row: dict[str, Any], **converted: Any) -> Any:
-    return kind(**row | converted | {"machine": Machine(**row["machine"])})
-
-
-def _bench(row: dict[str, Any]) -> Bench:
-    timings = [Timing(**timing) for timing in row["timings"]]
-    for position, timing in enumerate(timings):
-        for name in ("cold", "warm"):
-            _require_times(f"timings[{position}].{name}", getattr(timing, name))
-    candidates = [Candidate(**candidate) for candidate in row["entrants"]]
-    return _build(Bench, row, floors=row["floors"] and Floors(**row["floors"]), entrants=candidates, timings=timings)
-
-
-def _sweep(row: dict[str, Any]) -> Sweep:
-    trials = [Trial(**trial) for trial in row["trials"]]
-    return _build(Sweep, row, trials=trials, recorded=row["recorded"] and _sweep(row["recorded"]))
-
-
-def _graphs(row: dict[str, Any]) -> GraphComparison:
-    timings = [StepTiming(**timing) for timing in row["timings"]]
-    for position, timing in enumerate(timings):
-        if timing.phase not in PHASES:
-            raise ValueError(f"timings[{position}].phase must be {' or '.join(PHASES)}")
-        for name in ("off", "on"):
-            _require_times(f"timings[{position}].{name}", getattr(timing, name), len(timings[0].off))
-    return _build(GraphComparison, row, timings=timings)
-
-
-def _generations(row: dict[str, Any]) -> GenerationComparison:
-    timings = [Generations(**timing) for timing in row["timings"]]
-    for position, timing in enumerate(timings):
-        counts = timing.counts
-        never_rises = len(counts) >= 2 and counts == sorted(counts, reverse=True)
-        if not never_rises or any(type(n) is not int or n < 1 for n in counts):
-            raise ValueError(f"timings[{position}].counts must be two or more numbers of requests, never rising")
-        if not timing.waits or len(timing.waits) != len(timings[0].waits):
-            raise ValueError(f"timings[{position}].waits must have a list for each round")
-        for waits in timing.waits:
-            _require_times(f"a round of timings[{position}].waits", waits, len(counts))
-    return _build(GenerationComparison, row, timings=timings)
+def _require_no_other_format(path: Path) -> None:
+    """Results may replace any file but a tuned table or a sweep store, which can take hours to measure again."""
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(200)
+        if TABLE_FORMAT.encode() in head or is_store_line(head):
+            raise ValueError(
+                f"{path} is a tuned table or a sweep store, which results would replace: name another file"
+            )

@@ -11,7 +11,7 @@ from serving_kernels.graphs import CaptureError
 from ..checking import TIMEOUT, Checker, Mismatch, check_case
 from ..common import Progress, interleaved, tensors_in, version_of
 from ..declaring import Case, Impl, Inputs, Op, label, plain, timed_source
-from ..isolation import AnyWorker, WorkerLost, make_worker
+from ..isolation import AnyWorker, WorkerKilled, WorkerLost, make_worker
 from ._floors import Floors, measure_floors
 from ._graph_timer import GraphTimer
 from ._launches import count_launches
@@ -123,6 +123,8 @@ def _check_candidates(
                     raise
                 faults[name] = mismatch.problem
             launches[name] = worker.call("launches", name, case, timeout=TIMEOUT)
+        except WorkerKilled:
+            raise
         except Exception as error:
             if not candidate.is_peer and isinstance(error, WorkerLost):
                 raise Mismatch(str(error), impl=name, case=plain(case)) from None

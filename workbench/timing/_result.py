@@ -5,7 +5,18 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common import DataFrame, Machine, Ratio, Savable, data_frame, dispatch, group_by, paired_ratio, unpaired_ratio
+from ..common import (
+    DataFrame,
+    Machine,
+    Ratio,
+    Savable,
+    data_frame,
+    dispatch,
+    group_by,
+    paired_ratio,
+    unpaired_ratio,
+    with_parameters,
+)
 from ..declaring import label
 from ._floors import Floors
 
@@ -103,7 +114,10 @@ class Bench(Savable):
     @property
     def frame(self) -> DataFrame:
         """A row for each implementation and case. `ratio` is to the case's fastest peer; above 1 is faster."""
-        return data_frame(row["parameters"] | {k: v for k, v in row.items() if k != "parameters"} for row in self._rows)
+        columns = [{k: v for k, v in row.items() if k != "parameters"} for row in self._rows]
+        return data_frame(
+            with_parameters(c, case=row["parameters"]) for c, row in zip(columns, self._rows, strict=True)
+        )
 
     @property
     def speedups(self) -> dict[str, float]:

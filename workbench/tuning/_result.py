@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..common import DataFrame, Machine, Savable, data_frame, dispatch, group_by
+from ..common import DataFrame, Machine, Savable, data_frame, dispatch, group_by, with_parameters
 from ..declaring import label
 from ._tables import merge_into_table
 
@@ -64,9 +64,13 @@ class Sweep(Savable):
 
     @property
     def frame(self) -> DataFrame:
-        """A row for each trial, with a column for each parameter of the case and of the config."""
+        """A row for each trial, with a column for each parameter of the case and of the config.
+
+        A parameter whose name is another column's gets a prefix, as in `case_status` or `config_impl`.
+        """
         outcomes = [{k: v for k, v in vars(trial).items() if k not in ("case", "config")} for trial in self.trials]
-        return data_frame(t.case | t.config | outcome for t, outcome in zip(self.trials, outcomes, strict=True))
+        pairs = zip(self.trials, outcomes, strict=True)
+        return data_frame(with_parameters(outcome, case=t.case, config=t.config) for t, outcome in pairs)
 
     def plot(self) -> Any:
         """Draw a plotly heat map of each config's time, relative to the best of its case."""

@@ -74,8 +74,11 @@ def test_results_survive_saving(tmp_path):
     ("damage", "message"),
     [
         (lambda d: d.update(version=9), "version is 9"),
-        (lambda d: d["results"][0].pop("machine"), r"results\[0\] has a missing or unknown 'machine'"),
-        (lambda d: d["results"][0]["timings"][1].update(cold=["2,0"]), r"timings\[1\].cold must be a list of times"),
+        (lambda d: d["results"][0].pop("machine"), r"results\[0\] is damaged: machine: field required"),
+        (
+            lambda d: d["results"][0]["timings"][1].update(cold=["2,0"]),
+            r"timings\[1\].cold\[0\]: input should be a valid number",
+        ),
     ],
 )
 def test_damaged_results_name_their_file_and_field(tmp_path, damage, message):
