@@ -8,7 +8,7 @@ import torch
 
 from ..common import Progress, is_out_of_memory
 from ..declaring import Case, Config, Impl, plain
-from ..isolation import AnyWorker, CompilePool, WorkerLost, make_worker
+from ..isolation import AnyWorker, CompilePool, WorkerKilled, WorkerLost, make_worker
 from ._checker import Checker
 from ._layouts import OTHER_LAYOUTS, TRANSPOSED
 from ._mismatch import Mismatch
@@ -78,6 +78,8 @@ def run_check(
         def run(impl: Impl, case: Case, limited: bool) -> Outcome:
             try:
                 return check_case(worker, impl.name, case, config, thorough=thorough, limited=limited, timeout=timeout)
+            except WorkerKilled:
+                raise
             except WorkerLost as lost:
                 full_config = plain(impl.defaults | config)
                 raise Mismatch(str(lost), impl=impl.name, case=plain(case), config=full_config) from None
@@ -122,7 +124,7 @@ def _advice(worker: AnyWorker, impl: Impl, cases: list[Case], config: Config) ->
         except Refused:
             refused.append(layout)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, WorkerKilled):
                 raise
             wrong.append(layout)
             if isinstance(error, Mismatch) and error.out_of_bounds:

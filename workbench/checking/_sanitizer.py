@@ -13,7 +13,7 @@ import torch
 from serving_kernels.runtime import NoGpuError
 
 from ..declaring import Case, Config, Unsupported, plain
-from ..isolation import dumps, loads
+from ..isolation import Settings, dumps, loads
 from ._checker import Checker
 from ._mismatch import Mismatch
 
@@ -45,7 +45,7 @@ def run_sanitizer(checker: Checker, cases: list[Case], config: Config, tool: str
     # Without torch's caching allocator each tensor is a separate allocation, whose bounds the tool knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as job:
-        job.write(dumps((checker, cases, config)))
+        job.write(dumps((Settings.current(), checker, cases, config)))
         job.flush()
         script = f"from {__name__} import _run_job; _run_job({job.name!r})"
         done = subprocess.run(
@@ -68,7 +68,8 @@ def _failure(output: str, tool: str, checker: Checker, cases: list[Case], config
 
 
 def _run_job(path: str) -> None:
-    checker, cases, config = loads(Path(path).read_bytes())
+    settings, checker, cases, config = loads(Path(path).read_bytes())
+    settings.apply()
     impls = [impl for impl in checker.impls.values() if not impl._missing()]
     for position, case in enumerate(cases):
         for impl in impls:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from serving_kernels.tooling import arguments as argument
 
@@ -29,7 +29,7 @@ def sweep(
     fresh: bool = False,
     thorough: bool = True,
     timer: CustomTimer | None = None,
-    ray: bool = False,
+    ray: bool | Literal["gpu", "cpu"] = False,
     **narrow: Any,
 ) -> Sweep:
     """Check and time every config on every case, in a worker process. Raises `SweepFailed` if none is right.
@@ -45,12 +45,15 @@ def sweep(
     fresh: True measures everything again.
     thorough: False checks the winners only in the given layout, as in `check`.
     timer: `(run, config) -> microseconds`, in place of timing a CUDA graph.
-    ray: True spreads the cases over the Ray cluster that this process is connected to.
+    ray: True spreads the cases over the Ray cluster that this process is connected to. It uses GPUs if the cluster
+        has any or can scale up to any. "gpu" waits for one in any case, and "cpu" never asks for one.
     """
     impls = impls_to_tune(targets, narrow)
     op = impls[0].op
     cases, cache = cases_of(op, [], narrow), chosen_cache(op, cache)
     require_seconds(timeout=timeout, budget=1 if budget is None else budget)
+    if isinstance(ray, str):
+        argument.one_of("ray", ray, ("gpu", "cpu", True, False))
 
     settings = SweepSettings(impls, cache, timer, where, timeout, thorough, budget, on_ray=ray)
     with gpu_lock(), progress_bar(f"sweeping {op.name}") as progress:
@@ -84,7 +87,11 @@ def impls_to_tune(targets: Sequence[Op | Impl], narrow: dict[str, Any]) -> list[
 
 
 def chosen_store(op: Op, path: PathLike | None) -> Store:
-    return default_store(op.name) if path is None else Store(Path(path).expanduser())
+    if path is None:
+        return default_store(op.name)
+    store = Store(Path(path).expanduser())
+    store.require_own_file()
+    return store
 
 
 def require_seconds(**limits: float) -> None:

@@ -3,4 +3,5 @@
 from ._compile_pool import CompilePool
 from ._gpu_lock import Cancelled, cancellation, gpu_lock, yield_gpu_lock
 from ._pickling import dumps, loads
-from ._worker import AnyWorker, Worker, WorkerLost, make_worker
+from ._settings import Settings
+from ._worker import AnyWorker, Worker, WorkerKilled, WorkerLost, make_worker

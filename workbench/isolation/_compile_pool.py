@@ -41,7 +41,7 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
         size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS, len(launches) // _MIN_LAUNCHES_PER_WORKER)
         if size < 2:
             return
-        self._workers += [Worker(self._compiler, reuse=False) for _ in range(size - len(self._workers))]
+        self._workers += [Worker(self._compiler, compiles_only=True) for _ in range(size - len(self._workers))]
         waiting: queue.SimpleQueue[Launch] = queue.SimpleQueue()
         for launch in launches:
             waiting.put(launch)

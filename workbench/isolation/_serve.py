@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from serving_kernels import runtime
+from serving_kernels.tooling import explain_unwritable_cache
 
 from ._pickling import dumps, loads
 
@@ -83,6 +84,7 @@ def _reply_to(host: _Host, request: bytes) -> bytes:
 
 
 def _picklable(error: Exception) -> Exception:
+    explain_unwritable_cache(error)
     trace = "".join(traceback.format_exception(error))
     # Pickling drops an error's cause, and for an error in a helper Triton gives the reason only in the cause.
     while type(error).__name__ == "CompilationError" and isinstance(error.__cause__, Exception):

@@ -13,9 +13,12 @@ from typing import Any
 from ._gpu_lock import POLL_SECONDS, raise_if_cancelled
 from ._pickling import dumps, loads
 from ._serve import serve
-from ._settings import Settings
+from ._settings import Settings, current_gpu
 
 _starting = threading.Lock()
+# A kernel's bug cannot cause these signals. They come from a person, a job scheduler or the system's memory limit.
+_OUTSIDE_SIGNALS = {signal.SIGTERM, signal.SIGKILL, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_MAX_ATTEMPTS = 3
 
 
 class WorkerLost(RuntimeError):
@@ -29,9 +32,13 @@ class WorkerLost(RuntimeError):
         return f"{self.cause}: {self.detail}"
 
 
-def _process_state() -> tuple[dict[str, str], list[str], str]:
+class WorkerKilled(WorkerLost):
+    """The worker process was killed from outside, which says nothing about the kernel that it was running."""
+
+
+def _process_state() -> tuple[dict[str, str], list[str], str, int]:
     environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-    return environment, list(sys.path), os.getcwd()
+    return environment, list(sys.path), os.getcwd(), current_gpu()
 
 
 class _Process:
@@ -46,7 +53,8 @@ class _Process:
         with _starting:
             # multiprocessing would run the user's script again in the child. The op is pickled by value instead.
             main = sys.modules["__main__"]
-            if getattr(main, "__file__", None) or getattr(main, "__spec__", None):  # a notebook has neither
+            # A notebook has no file and its __spec__ is None, unless %reset has deleted that.
+            if getattr(main, "__file__", None) or getattr(main, "__spec__", True):
                 sys.modules["__main__"] = types.ModuleType("__main__")
             try:
                 self._process.start()
@@ -86,7 +94,7 @@ class _Process:
             self._process.join(5)
             code = self._process.exitcode or 0
             ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise WorkerLost("abort", f"the worker {ending}") from None
+            raise (WorkerKilled if -code in _OUTSIDE_SIGNALS else WorkerLost)("abort", f"the worker {ending}") from None
 
     def kill(self) -> None:
         self._process.kill()
@@ -108,10 +116,15 @@ def _take_idle() -> _Process | None:
 
 
 class Worker(contextlib.AbstractContextManager["Worker"]):
-    """Holds a copy of `target` in another process. If that process is lost, the next call starts a new one."""
+    """Holds a copy of `target` in another process. If that process is lost, the next call starts a new one.
 
-    def __init__(self, target: Any, *, reuse: bool = True) -> None:
-        self._pickled, self._reuse = dumps((Settings.current(), target)), reuse
+    A call whose process is killed from outside is made again, so no method of `target` may depend on an earlier call.
+    `compiles_only` is for a worker that never uses the GPU, and is not worth keeping between calls.
+    """
+
+    def __init__(self, target: Any, *, compiles_only: bool = False) -> None:
+        settings = Settings.current()._replace(gpu=0) if compiles_only else Settings.current()
+        self._pickled, self._reuse = dumps((settings, target)), not compiles_only
         self._process: _Process | None = None
 
     def _started(self) -> _Process:
@@ -125,6 +138,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return self._process
 
     def call(self, method: str, *args: Any, timeout: float | None = None) -> Any:
+        for _ in range(_MAX_ATTEMPTS - 1):
+            with contextlib.suppress(WorkerKilled):
+                return self._started().request("call", method, args, timeout=timeout)
         return self._started().request("call", method, args, timeout=timeout)
 
     def discard(self) -> None:

@@ -5,7 +5,9 @@ import contextvars
 import threading
 from collections.abc import Callable
 
-from ..isolation import Cancelled, cancellation
+import torch
+
+from ..isolation import Cancelled, Settings, cancellation
 
 
 class JobQueue:
@@ -24,7 +26,8 @@ class JobQueue:
                 self._cancel = threading.Event()
             if not self.is_busy:
                 self.is_busy = True
-                threading.Thread(target=contextvars.copy_context().run, args=(self._work,), daemon=True).start()
+                arguments = (self._work, Settings.current().gpu)
+                threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
 
     def cancel(self) -> None:
         """Cancel the jobs. One that has not started still runs until its first wait, so that it can report the stop."""
@@ -34,7 +37,9 @@ class JobQueue:
         with self._changed:
             return self._changed.wait_for(lambda: not self.is_busy, timeout)
 
-    def _work(self) -> None:
+    def _work(self, gpu: int) -> None:
+        if gpu:  # a new thread starts on GPU 0
+            torch.cuda.set_device(gpu)
         while job := self._take():
             with contextlib.suppress(Cancelled):
                 job()

@@ -11,6 +11,7 @@ from serving_kernels.tooling import Entry, read_table, table_paths
 from ..checking import run_check
 from ..common import Displayable, Machine, Progress, group_by, is_out_of_memory, says_out_of_memory, this_machine
 from ..declaring import Case, Impl, Op, distinct, is_source_of, label, narrowed, plain
+from ..isolation import WorkerKilled
 from ._result import Sweep, SweepFailed
 from ._searcher import SweepSettings
 from ._sweep import default_store, run_sweep
@@ -104,6 +105,8 @@ def _find_wrong(op: Op, subjects: list[_TableEntry], progress: Progress) -> list
         cases = distinct([*(subject.case for subject in group), *op.checks])
         try:
             run_check([group[0].impl], cases, group[0].entry.config, progress, isolate=on_gpu, thorough=True)
+        except WorkerKilled:
+            raise
         except Exception as error:
             if is_out_of_memory(error):  # running out of memory says nothing about the entry
                 raise torch.OutOfMemoryError(f"cannot audit {group[0].entry.origin}: {error}") from error
@@ -140,6 +143,8 @@ def _finding_for(subject: _TableEntry, subjects: list[_TableEntry], result: Swee
     if own.us is None:
         if says_out_of_memory(own.reason):
             raise torch.OutOfMemoryError(f"cannot audit {subject.entry.origin}: {own.reason}")
+        if own.cause == "killed":
+            raise WorkerKilled("abort", f"cannot audit {subject.entry.origin}: {own.reason}")
         return Finding("wrong", subject.entry.origin, f"{own.cause}: {own.reason}")
     # The entry that `auto` chooses must also be as fast as the other back ends.
     is_auto = subject.entry.us == min(other.entry.us for other in subjects if other.case == subject.case)

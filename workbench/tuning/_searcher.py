@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ..checking import check_case, compile_ahead, small_cases_in
 from ..common import Machine
@@ -38,7 +38,7 @@ class SweepSettings:
     timeout: float = 60.0
     thorough: bool = True
     budget: float | None = None
-    on_ray: bool = False
+    on_ray: bool | Literal["gpu", "cpu"] = False
     incumbents: dict[tuple[str, str], Config] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -8,12 +8,15 @@ from serving_kernels import runtime
 
 from ..common import Progress
 from ..declaring import Case, distinct, label, plain, source_of
-from ._executors import Executor, Job, LocalExecutor, RayExecutor
+from ._executors import Job, LocalExecutor
 from ._ranking import Ranking
+from ._ray import RayExecutor
 from ._result import Sweep, SweepFailed
 from ._searcher import SweepSettings
 from ._shortlist import Candidate, config_key
 from ._store import Record, Store
+
+Executor = LocalExecutor | RayExecutor
 
 
 def default_store(op: str) -> Store:

@@ -44,6 +44,7 @@ class SweepTimer(Timer):
     def _sampler(self, name: str, case: Case, config: Config) -> Sampler:
         launch, config = self.launcher(name, case, config)
         if (custom := self._custom) is None:
+            self.prepare_timing(case)
             assert self._graph_timer is not None
             return self._graph_timer.sampler(launch)
         run = functools.partial(launch, **self.inputs(case))

@@ -5,20 +5,41 @@ import os
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from serving_kernels import runtime
-from serving_kernels.tooling import TABLE_FORMAT, TABLE_VERSION, read_table, whole_case, write_atomically
+from serving_kernels.tooling import TABLE_FORMAT, TABLE_VERSION, effective_case, read_table, write_atomically
 
 from ..declaring import fingerprint
+
+_LOCK_SECONDS = 60
 
 
 def merge_into_table(
     op: str, run: dict[str, Any], swept: list[dict[str, Any]], path: str | os.PathLike[str] | None
 ) -> Path:
     """Add the entries in `swept` to the op's table. `run` says how and where they were measured."""
-    arch = run["arch"]
     target = runtime.tables_dir() if path is None else Path(path).expanduser()
     if target.suffix != ".json":
-        target = target / op / f"{arch}.json"
+        target = target / op / f"{run['arch']}.json"
+    real = target.resolve()
+    lock = real.with_name(f".{real.name}.lock")
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        # The lock is the file's existence, which works on file systems without flock too.
+        with filelock.SoftFileLock(lock, timeout=_LOCK_SECONDS):
+            _merge(op, run, swept, target)
+    except filelock.Timeout:
+        raise TimeoutError(f"another export is writing {target}. If none is running, delete {lock}") from None
+    except OSError as error:
+        error.add_note("Pass export another path, or set SERVING_KERNELS_TABLES to a folder that can be written.")
+        raise
+    runtime.reload_tables()
+    return target
+
+
+def _merge(op: str, run: dict[str, Any], swept: list[dict[str, Any]], target: Path) -> None:
+    arch = run["arch"]
     # A file that is not this op's table raises here, before anything is lost.
     old = read_table(target, op, arch)[0] if target.exists() else {"entries": []}
 
@@ -29,12 +50,10 @@ def merge_into_table(
     runs = {key: value for key, value in runs.items() if any(entry.get("run") == key for entry in entries)}
     heading = old | {"format": TABLE_FORMAT, "version": TABLE_VERSION, "op": op, "arch": arch, "runs": runs}
     write_atomically(target, _text(heading, entries).encode())
-    runtime.reload_tables()
-    return target
 
 
 def _entry_key(op: str, entry: dict[str, Any]) -> tuple[str, frozenset[Any]]:
-    return entry["backend"], frozenset(whole_case(op, entry["case"]).items())
+    return entry["backend"], frozenset(effective_case(op, entry["case"]).items())
 
 
 def _text(heading: dict[str, Any], entries: list[dict[str, Any]]) -> str:

@@ -1,6 +1,7 @@
 """An op whose configs misbehave on request, and whose times are looked up rather than measured."""
 
 import os
+import signal
 import time
 
 import torch
@@ -31,6 +32,10 @@ def doubling(modes, sizes=(1,), checks=()):
             raise torch.OutOfMemoryError("the GPU is full")
         if mode == "driver needs room":
             raise RuntimeError("CUDA error: out of memory")
+        if mode == "our driver call needs room":
+            raise RuntimeError("cuModuleLoadData failed: CUDA_ERROR_OUT_OF_MEMORY")
+        if mode == "is killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         if mode == "writes nothing" or (mode == "fails at 7" and len(x) == 7):
             return
         if mode == "ignores strides":

@@ -1,4 +1,6 @@
 import dataclasses
+import errno
+import fcntl
 import json
 import signal
 import subprocess
@@ -174,3 +176,53 @@ def _is_running(pid):
             return status.read().split()[2] != "Z"
     except FileNotFoundError:
         return False
+
+
+@pytest.mark.parametrize("name", ["bench.json", "sweep.json", "table.json", "../test_stored_formats.py"])
+def test_a_file_that_is_no_store_is_refused_and_kept(store, name):
+    store.write_bytes(content := (ROOT / "tests/project/version_1" / name).read_bytes())
+    with pytest.raises(ValueError, match="is not a sweep store"):
+        sweep_abc(store)
+    with pytest.raises(ValueError, match="is the folder"):
+        sweep_abc(store.parent)
+    assert store.read_bytes() == content
+
+
+@pytest.mark.parametrize("length", [5, 40])
+def test_a_store_whose_first_write_was_cut_short_is_still_a_store(store, length):
+    store.write_bytes((ROOT / "tests/project/version_1/store.jsonl").read_bytes()[:length])
+    with pytest.warns(UserWarning, match="skipping line 1:"):
+        assert winners(sweep_abc(store)) == ["b"]
+
+
+def test_results_do_not_replace_a_store_or_a_table(store, tmp_path):
+    sweep = sweep_abc(store)
+    for path in (store, sweep.export(tmp_path / "table.json")):
+        content = path.read_bytes()
+        with pytest.raises(ValueError, match="name another file"):
+            sweep.save(path)
+        assert path.read_bytes() == content
+
+
+def test_a_store_works_on_a_file_system_without_flock(store, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert [sweep_abc(store).reused for _ in range(2)] == [0, 3]
+
+
+def _export_many(sweep, path, writer):
+    (trial,) = sweep.best
+    for n in range(writer, 60, 2):
+        one = dataclasses.replace(trial, case={"n": n})
+        dataclasses.replace(sweep, trials=[one], table_cases={f"n={n}": {"n": n}}).export(path)
+
+
+def test_two_exports_to_one_table_lose_nothing_even_through_a_link(store, tmp_path):
+    (folder := tmp_path / "tables").mkdir()
+    (link := folder / "link.json").symlink_to(table := folder / "table.json")
+    with ProcessPoolExecutor(2, get_context("forkserver")) as pool:
+        list(pool.map(_export_many, [sweep_abc(store)] * 2, [table, link], [0, 1]))
+    assert sorted(entry["case"]["n"] for entry in json.loads(table.read_text())["entries"]) == list(range(60))
+    assert (link.is_symlink(), sorted(folder.iterdir())) == (True, [link, table])

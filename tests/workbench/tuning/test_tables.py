@@ -104,6 +104,7 @@ def test_an_entry_that_fails_only_while_timed_is_wrong(store, tables, cache):
     [
         ("needs room", torch.OutOfMemoryError("the GPU is full")),
         ("driver needs room", RuntimeError("CUDA error: out of memory")),
+        ("our driver call needs room", RuntimeError("cuModuleLoadData failed: CUDA_ERROR_OUT_OF_MEMORY")),
     ],
 )
 def test_a_full_gpu_ends_an_audit_and_blames_no_entry(store, tables, cache, mode, error):
