@@ -21,7 +21,15 @@ from .runtime.dispatch import (
 from .runtime.files import explain_unwritable_cache, write_atomically
 from .runtime.sizes import cdiv, span
 from .runtime.target import parse_arch
-from .runtime.torch_private import LightDispatchMode, TorchDispatchMode, copy_each, spin_gpu, version_counter
+from .runtime.torch_private import (
+    LightDispatchMode,
+    TorchDispatchMode,
+    copy_each,
+    int8_product,
+    scaled_product,
+    spin_gpu,
+    version_counter,
+)
 from .runtime.triton import (
     Autotuned,
     Bounds,

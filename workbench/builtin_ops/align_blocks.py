@@ -13,6 +13,7 @@ from serving_kernels.tooling import cdiv
 
 from ..declaring import grid, op
 from ._moe import routed_ids
+from ._producers import router
 
 
 def inputs(
@@ -37,6 +38,7 @@ align_blocks = op(
         {"tokens": 300, "experts": 40, "top_k": 1, "block_size": 1, "routing": "one expert"},
     ],
     cache="warm",  # the router has just written the ids
+    producer=router,
     contiguous="rows",
     table_case=align.table_case,
 )(reference.align_blocks)

@@ -14,6 +14,7 @@ from serving_kernels.grammar import bitmask as public
 from serving_kernels.grammar.bitmask import cuda_impl, reference, triton_impl
 
 from ..declaring import Unsupported, grid, op
+from ._producers import language_model_head
 
 
 @functools.cache
@@ -73,6 +74,7 @@ apply_bitmask = op(
     rtol=0,
     atol=0,
     nbytes=nbytes,
+    producer=language_model_head,
     contiguous="rows",
     table_case=public.table_case,
 )(reference.apply_bitmask)

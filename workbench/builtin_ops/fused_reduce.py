@@ -11,6 +11,7 @@ from serving_kernels.moe import fused_reduce as public
 from serving_kernels.moe.fused_reduce import cuda_impl, reference, triton_impl
 
 from ..declaring import Unsupported, grid, op
+from ._producers import down_product
 
 
 def inputs(
@@ -63,6 +64,7 @@ fused_reduce = op(
         {"tokens": 2, "top_k": 2, "hidden": 7, "absent": 1.0, "weighted": False, "dtype": torch.float16},
     ],
     nbytes=nbytes,
+    producer=down_product,
     contiguous="rows",
     table_case=public.table_case,
 )(reference.fused_reduce)

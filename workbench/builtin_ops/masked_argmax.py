@@ -15,6 +15,7 @@ from serving_kernels.grammar.bitmask.reference import banned_tokens
 from ..checking import assert_close
 from ..declaring import Impl, grid, op
 from . import apply_bitmask as masking
+from ._producers import language_model_head
 
 
 def inputs(
@@ -60,6 +61,7 @@ masked_argmax = op(
     compare=compare,
     nbytes=nbytes,
     eager=eager,
+    producer=language_model_head,
     contiguous="rows",
     table_case=argmax.table_case,
 )(reference.masked_argmax)

@@ -13,6 +13,7 @@ from serving_kernels.moe.permute import cuda_impl, reference, triton_impl
 from ..checking import assert_close
 from ..declaring import grid, op
 from ._moe import routed_ids
+from ._producers import router
 
 
 def inputs(
@@ -50,6 +51,7 @@ permute = op(
     compare=compare,
     nbytes=nbytes,
     repeatable=False,  # the unused rows keep what the allocator left in them
+    producer=router,
     contiguous="rows",
     table_case=public.table_case,
 )(reference.permute)

@@ -10,6 +10,7 @@ from serving_kernels.moe import reduce
 from serving_kernels.moe.reduce import cuda_impl, reference, triton_impl
 
 from ..declaring import grid, op
+from ._producers import down_product
 
 
 def inputs(
@@ -50,6 +51,7 @@ sum_reduce = op(
         {"tokens": 257, "top_k": 3, "hidden": 24, "scale": 0.5},  # one past a common tile, in both directions
     ],
     eager=eager,
+    producer=down_product,
     contiguous="rows",
     table_case=reduce.table_case,
 )(reference.sum_reduce)

@@ -10,6 +10,7 @@ from serving_kernels.moe.postprocess import cuda_impl, reference, triton_impl
 
 from ..declaring import grid, op
 from ._moe import counts_load, is_map_and_mask, map_and_mask, post_process
+from ._producers import router
 
 
 def inputs(
@@ -44,6 +45,7 @@ topk_postprocess = op(
     ],
     eager=eager,
     cache="warm",
+    producer=router,
     contiguous="rows",
     table_case=postprocess.table_case,
 )(reference.topk_postprocess)

@@ -18,6 +18,7 @@ from ..declaring import Unsupported, compiled_afresh, grid, op
 from ..model_shapes import RouterName, router_named
 from ._moe import counts_load, is_map_and_mask, map_and_mask, popularity, post_process
 from ._near_ties import compare_routings
+from ._producers import gate_product
 
 _SIZES = [1, 64, 512, 4096, 16384]
 
@@ -104,6 +105,7 @@ topk_route = op(
     nbytes=nbytes,
     eager=eager,
     cache="warm",  # the gate's matrix product has just written the logits
+    producer=gate_product,
     contiguous="rows",
     table_case=route.table_case,
 )(reference.topk_route)

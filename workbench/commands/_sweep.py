@@ -14,7 +14,7 @@ from ..model_shapes import cases_of
 from ..storage import record, recorded_sweep
 from ..tuning import Audit, CustomTimer, Store, Sweep, SweepSettings, default_store, run_audit, run_sweep
 from ..views import progress_bar
-from ._bench import chosen_cache
+from ._bench import chosen_method
 
 PathLike = str | os.PathLike[str]
 
@@ -30,6 +30,7 @@ def sweep(
     thorough: bool = True,
     timer: CustomTimer | None = None,
     ray: bool | Literal["gpu", "cpu"] = False,
+    chain: bool | None = None,
     **narrow: Any,
 ) -> Sweep:
     """Check and time every config on every case, in a worker process. Raises `SweepFailed` if none is right.
@@ -38,6 +39,7 @@ def sweep(
     every config is still checked and compiled.
 
     model: as in `check`.
+    chain, cache: the time that ranks the configs, as in `bench`.
     where: takes case and config parameters by name, and says whether to try the config.
     budget: seconds for the search. Re-measuring the shortlist and checking the winners take extra time.
     timeout: seconds after which a config counts as hung.
@@ -48,18 +50,19 @@ def sweep(
     ray: True spreads the cases over the Ray cluster that this process is connected to. It uses GPUs if the cluster
         has any or can scale up to any. "gpu" waits for one in any case, and "cpu" never asks for one.
     """
+    cache, chain = chosen_method(resolve(targets)[0].op, cache, chain, narrow)
     impls = impls_to_tune(targets, narrow)
     op = impls[0].op
-    cases, cache = cases_of(op, [], narrow), chosen_cache(op, cache)
+    cases = cases_of(op, [], narrow)
     require_seconds(timeout=timeout, budget=1 if budget is None else budget)
     if isinstance(ray, str):
         argument.one_of("ray", ray, ("gpu", "cpu", True, False))
 
-    settings = SweepSettings(impls, cache, timer, where, timeout, thorough, budget, on_ray=ray)
+    settings = SweepSettings(impls, cache, timer, where, timeout, thorough, budget, on_ray=ray, chain=chain)
     with gpu_lock(), progress_bar(f"sweeping {op.name}") as progress:
         result = run_sweep(settings, cases, chosen_store(op, store), progress, fresh=fresh)
     if not result.best:
-        return dataclasses.replace(result, recorded=recorded_sweep(impls, cases, cache))
+        return dataclasses.replace(result, recorded=recorded_sweep(impls, cases, cache, chain))
     record(result, impls, cases)
     return result
 

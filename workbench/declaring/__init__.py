@@ -10,6 +10,7 @@ from ._hashes import (
     is_source_of,
     literal_fingerprint,
     loaded_code,
+    producer_of,
     restamped,
     source_of,
     specification_of,

@@ -71,6 +71,11 @@ def timed_source(impl: Impl) -> str:
     return fingerprint(source_of(impl), fingerprint(impl.op.inputs))
 
 
+def producer_of(op: Op) -> str:
+    """The hash of the op's producer, or "" for the neutral one."""
+    return "" if op.producer is None else fingerprint(op.producer)
+
+
 def is_source_of(impl: Impl, source: str) -> bool:
     """Whether `source` is the implementation's hash, or a variant of it that older tables hold.
 

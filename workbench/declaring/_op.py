@@ -141,6 +141,8 @@ class Op:
     allow_tf32: bool = False
     allow_fp8_accumulation: bool = False
     _is_adopted: bool = False
+    flops: Callable[..., float] | None = None
+    producer: Function | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.reference(*args, **kwargs)
@@ -267,6 +269,8 @@ def op(
     scratch: Sequence[str] = (),
     allow_tf32: bool = False,
     allow_fp8_accumulation: bool = False,
+    flops: Callable[..., float] | None = None,
+    producer: Function | None = None,
 ) -> Callable[[Function], Op]:
     """Declare an op. The decorated function, in plain torch, becomes its reference.
 
@@ -279,7 +283,7 @@ def op(
         outputs and to 8-bit and 16-bit integers. A dict by output name applies to any output.
     nbytes: takes the arguments and returns the minimum number of bytes to move. By default each tensor counts once.
     eager: torch code to time, if the reference is slower than what an engineer would write.
-    cache: "warm" if the op's inputs are in the L2 cache in real use, and "cold" if not. It decides which time counts.
+    cache: "warm" if the op's inputs are in the L2 cache in real use, and "cold" if not. A producer's output always is.
     repeatable: False if two runs may differ in their last bits, as with atomic float adds.
     table_case: takes the arguments and returns the fields by which the op looks up its tuned table.
     contiguous: True, or the names of some arguments, if the layout that `inputs` gives them is part of the contract.
@@ -287,7 +291,14 @@ def op(
     scratch: workspace arguments. They start as garbage, may be written, and are never compared.
     allow_tf32: accept matrix products of fp32 that run in TF32, as `tl.dot` does by default.
     allow_fp8_accumulation: accept fp8 products that stay in the tensor cores' short accumulator for over 128 terms.
+    flops: takes the arguments and returns the floating-point operations that the op needs, which give its compute
+        limit. By default those of the reference's matrix products, convolutions and attention are counted.
+    producer: takes the arguments, and launches the kernel that writes the op's input in real use. The op is timed
+        behind it. By default the op is timed behind a small kernel that touches none of its tensors.
     """
+    for option, function in (("flops", flops), ("producer", producer)):
+        if function is not None and not callable(function):
+            raise TypeError(f"{option} is {type(function).__name__} but must be a function of the op's arguments")
     if cache not in ("cold", "warm"):
         raise ValueError(f"cache is {cache!r} but must be 'cold' or 'warm'")
     for option, names in (("writes", writes), ("scratch", scratch), ("contiguous", contiguous)):
@@ -312,6 +323,7 @@ def op(
             compare=compare, rtol=rtol, atol=atol, nbytes=nbytes, table_case=table_case, cache=cache,
             repeatable=repeatable, contiguous=contiguous if isinstance(contiguous, (bool, str)) else tuple(contiguous),
             scratch=tuple(scratch), allow_tf32=allow_tf32, allow_fp8_accumulation=allow_fp8_accumulation,
+            flops=flops, producer=producer,
         )  # fmt: skip
         for peer, is_compiled in (("torch eager", False), ("torch.compile", True)):
             declared.impls[peer] = Impl(declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled)

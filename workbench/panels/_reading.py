@@ -77,6 +77,6 @@ def _timings(selection: Selection, config: Config, peers: bool) -> Bench | None:
     impl, op = selection.impl, selection.impl.op
     competitors = [each for each in op if peers and each.is_peer]
     if not torch.cuda.is_available():
-        return recorded_bench([impl, *competitors], [selection.case], op.cache)
+        return recorded_bench([impl, *competitors], [selection.case], op.cache, chain=True)
     chosen = [Impl(op, CHOSEN, functools.partial(impl.function, **config))] if selection.config else []
     return run_bench([impl, *chosen, *competitors], [selection.case], op.cache, ROUNDS, True, Progress())

@@ -17,7 +17,7 @@ from ..tuning import Sweep, is_store_line
 from ._validation import validated
 
 FORMAT = "kernel-workbench/results"
-VERSION = 1
+VERSION = 2  # version 1 lacks the fields on chains and arithmetic, whose defaults describe it
 
 KINDS = {Bench: "bench", Sweep: "sweep", GraphComparison: "graphs", GenerationComparison: "generations"}
 

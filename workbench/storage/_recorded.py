@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..common import Savable
-from ..declaring import Case, Impl, fingerprint, label, plain, source_of, timed_source
+from ..declaring import Case, Impl, Op, fingerprint, label, plain, producer_of, source_of, timed_source
 from ..graph_bench import GenerationComparison, GraphComparison
 from ..timing import Bench
 from ..tuning import Sweep
@@ -19,7 +19,7 @@ Comparison = TypeVar("Comparison", GraphComparison, GenerationComparison)
 
 
 def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> None:
-    _record(result, result.op, [impl.name for impl in impls], list(map(label, cases)), result.cache)
+    _record(result, result.op, [impl.name for impl in impls], list(map(label, cases)), result.method)
 
 
 def record_comparison(result: GraphComparison | GenerationComparison) -> None:
@@ -44,11 +44,19 @@ def _recordings(kind: type[Any], **fields: str) -> Iterator[Any]:
             yield from (r for r in results if type(r) is kind and r.machine.card and fields.items() <= vars(r).items())
 
 
-def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Bench | None:
-    """Find one recorded run that covers all the cases. Times from different runs cannot be compared."""
+def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str, chain: bool) -> Bench | None:
+    """Find one recorded run that covers all the cases. Times from different runs cannot be compared.
+
+    If no run has the times in this chain, one with times back to back serves, and says so.
+    """
     op, names, wanted = impls[0].op, {impl.name for impl in impls}, [plain(case) for case in cases]
     own = {impl.name: impl for impl in [*op, *impls] if not impl.is_peer}
-    for bench in _recordings(Bench, op=op.name):
+    chained = (cache, producer_of(op))
+
+    def has_chain(bench: Bench) -> bool:
+        return all(timing.chain for timing in bench.timings) and (bench.cache, bench.producer) == chained
+
+    for bench in sorted(_recordings(Bench, op=op.name), key=has_chain, reverse=True):
         sources = {candidate.name: candidate.source for candidate in bench.entrants if not candidate.is_peer}
         timings = [timing for timing in bench.timings if timing.impl in names and timing.case in wanted]
         has_cases = all(any(timing.case == case for timing in timings) for case in wanted)
@@ -58,16 +66,25 @@ def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str) -> Benc
             candidates = [candidate for candidate in bench.entrants if candidate.name in names]
             asked = tuple(f"{name}{case}:" for name in names for case in ["", *(f" at {label(c)}" for c in wanted)])
             left_out = [reason for reason in bench.left_out if reason.startswith(asked)]
-            return replace(bench, cache=cache, entrants=candidates, timings=timings, left_out=left_out, recorded=True)
+            timings = timings if has_chain(bench) else [replace(timing, chain=[]) for timing in timings]
+            bench = replace(bench, cache=cache, chain=chain and has_chain(bench), recorded=True)
+            return replace(bench, entrants=candidates, timings=timings, left_out=left_out)
     return None
 
 
-def recorded_sweep(impls: Sequence[Impl], cases: list[Case], cache: str) -> Sweep | None:
+def _sweeps(op: Op, cache: str, chain: bool) -> list[Sweep]:
+    """The op's recorded sweeps, first those with the method that was asked for. Each says which method it used."""
+    sweeps = _recordings(Sweep, op=op.name, cache=cache)
+    current = [sweep for sweep in sweeps if not sweep.chain or sweep.producer == producer_of(op)]
+    return sorted(current, key=lambda sweep: sweep.chain != chain)
+
+
+def recorded_sweep(impls: Sequence[Impl], cases: list[Case], cache: str, chain: bool) -> Sweep | None:
     sources, wanted = {impl.name: source_of(impl) for impl in impls}, [plain(case) for case in cases]
-    for sweep in _recordings(Sweep, op=impls[0].op.name):
+    for sweep in _sweeps(impls[0].op, cache, chain):
         trials = [trial for trial in sweep.trials if trial.impl in sources and trial.case in wanted]
         is_complete = all(any(trial.case == case for trial in trials) for case in wanted)
-        if is_complete and sweep.cache == cache and sources.items() <= sweep.sources.items():
+        if is_complete and sources.items() <= sweep.sources.items():
             return replace(sweep, sources=sources, trials=trials)
     return None
 
@@ -75,9 +92,9 @@ def recorded_sweep(impls: Sequence[Impl], cases: list[Case], cache: str) -> Swee
 def recorded_trials(impl: Impl, shared: Case) -> Sweep | None:
     """Find a recorded sweep, and keep the trials whose cases have the `shared` parameter values."""
     source, wanted = source_of(impl), plain(shared).items()
-    for sweep in _recordings(Sweep, op=impl.op.name):
+    for sweep in _sweeps(impl.op, impl.op.cache, chain=True):
         trials = [t for t in sweep.trials if t.impl == impl.name and wanted <= t.case.items()]
-        if trials and sweep.sources.get(impl.name) == source and sweep.cache == impl.op.cache:
+        if trials and sweep.sources.get(impl.name) == source:
             return replace(sweep, sources={impl.name: source}, trials=trials)
     return None
 

@@ -10,7 +10,7 @@ from serving_kernels.tooling import PHASES
 
 from ..declaring import label
 from ..graph_bench import GenerationComparison, GraphComparison
-from ..timing import Bench
+from ..timing import Bench, Floors
 from ..tuning import Sweep
 
 _TIMED = ("confirmed", "timed", "dropped")
@@ -57,17 +57,23 @@ def _require_plain(name: str, values: dict[str, Any]) -> None:
             raise ValueError(f"{name}.{key} must be a number, text, true, false or null")
 
 
+def _limits(floors: Floors) -> list[float]:
+    return [*(n for n in vars(floors).values() if isinstance(n, (int, float))), *floors.tflops.values()]
+
+
 def _check_bench(bench: Bench) -> None:
     _require_among("cache", bench.cache, ("cold", "warm"))
-    if bench.timings and (bench.floors is None or not all(0 < n < math.inf for n in vars(bench.floors).values())):
+    if bench.timings and (bench.floors is None or not all(0 < n < math.inf for n in _limits(bench.floors))):
         raise ValueError("floors must hold the GPU's limits, as positive numbers")
     for position, timing in enumerate(bench.timings):
         place = f"timings[{position}]"
         _require_among(f"{place}.impl", timing.impl, [candidate.name for candidate in bench.entrants])
         _require_plain(f"{place}.case", timing.case)
-        if timing.nbytes < 0:
-            raise ValueError(f"{place}.nbytes must not be negative")
-        for name in ("cold", "warm"):
+        if min(timing.nbytes, timing.flops) < 0:
+            raise ValueError(f"{place} has a negative nbytes or flops")
+        if timing.flops:
+            _require_among(f"{place}.arithmetic", timing.arithmetic, bench.floors.tflops if bench.floors else ())
+        for name in ("cold", "warm", "chain") if bench.chain or timing.chain else ("cold", "warm"):
             _require_times(f"{place}.{name}", getattr(timing, name), len(bench.timings[0].cold))
 
 

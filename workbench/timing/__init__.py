@@ -4,4 +4,4 @@ from ._bench import ROUNDS, Timer, bytes_moved, run_bench
 from ._floors import Floors
 from ._graph_timer import GraphTimer
 from ._launches import count_launches
-from ._result import Bench, Candidate, Timing
+from ._result import Bench, Candidate, Timing, method_name

@@ -1,5 +1,6 @@
 """Run a benchmark: check every candidate on a case, then time them in interleaved rounds."""
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from serving_kernels.graphs import CaptureError
 
 from ..checking import TIMEOUT, Checker, Mismatch, check_case
 from ..common import Progress, interleaved, tensors_in, version_of
-from ..declaring import Case, Impl, Inputs, Op, label, plain, timed_source
+from ..declaring import Case, Impl, Inputs, Op, label, plain, producer_of, timed_source
 from ..isolation import AnyWorker, WorkerKilled, WorkerLost, make_worker
 from ._floors import Floors, measure_floors
+from ._flops import arithmetic_of, count_flops, peak_tflops
 from ._graph_timer import GraphTimer
 from ._launches import count_launches
 from ._result import Bench, Candidate, Timing
@@ -32,8 +34,9 @@ def bytes_moved(op: Op, inputs: Inputs) -> int:
 class Timer(Checker):
     """The worker's side of a benchmark or a sweep."""
 
-    def floors(self) -> Floors:
-        return measure_floors()
+    def floors(self, arithmetic: set[str]) -> Floors:
+        self.release_case()
+        return dataclasses.replace(measure_floors(), tflops={name: peak_tflops(name) for name in sorted(arithmetic)})
 
     def peer_version(self, name: str) -> tuple[str | None, str]:
         """Return the reason why the peer is missing, if it is, and its version otherwise."""
@@ -46,7 +49,7 @@ class Timer(Checker):
         expected = self.for_case(case).expected
         updated = [name for name in expected.written if name not in expected.overwritten]
         returned_bytes = sum(expected.native[name].nbytes for name in expected.returned)
-        return GraphTimer(functools.partial(self.inputs, case), cache, updated, returned_bytes)
+        return GraphTimer(functools.partial(self.inputs, case), cache, updated, returned_bytes, self.op.producer)
 
     def release_case(self) -> None:
         super().release_case()
@@ -56,20 +59,27 @@ class Timer(Checker):
     def launches(self, name: str, case: Case) -> int:
         return count_launches(self.launcher(name, case, {})[0], **self.inputs(case))
 
-    def time(self, case: Case, launches: dict[str, int], faults: dict[str, str], rounds: int) -> list[Timing]:
+    def time(
+        self, case: Case, launches: dict[str, int], faults: dict[str, str], rounds: int, chain_cache: str
+    ) -> list[Timing]:
         launchers, configs = zip(*(self.launcher(name, case, {}) for name in launches), strict=True)
         samples = {}
         for cache in ("warm", "cold"):
             graph_timer = self.graph_timer(case, cache)
             samples[cache] = interleaved([graph_timer.sampler(launch, _CAPTURES) for launch in launchers], rounds)
-        host = [round(graph_timer.host_time(launch), 1) for launch in launchers]
+            if cache == "cold":
+                host = [round(graph_timer.host_time(launch), 1) for launch in launchers]
+            if cache == chain_cache:  # last, since the producer may change the inputs
+                samples["chain"] = interleaved([graph_timer.chain_sampler(run, _CAPTURES) for run in launchers], rounds)
         # The bytes may depend on the data, so take the mean over several fresh sets of inputs.
         seeds = range(len(graph_timer.sets) if self.op.nbytes else 1)
         nbytes = round(statistics.mean(bytes_moved(self.op, self.inputs(case, seed)) for seed in seeds))
+        flops = count_flops(self.op, inputs := self.inputs(case))
         return [
             Timing(
                 name, plain(case), plain(configs[i] | self.autotuned_config(name, case, {})), nbytes,
                 samples["cold"][i], samples["warm"][i], host[i], count, faults.get(name, ""),
+                samples["chain"][i], flops, arithmetic_of(self.op, inputs) if flops else "",
             )
             for i, (name, count) in enumerate(launches.items())
         ]  # fmt: skip
@@ -81,7 +91,13 @@ def _colour(impl: Impl) -> int:
 
 
 def run_bench(
-    impls: Sequence[Impl], cases: list[Case], cache: str, rounds: int, isolate: bool, progress: Progress
+    impls: Sequence[Impl],
+    cases: list[Case],
+    cache: str,
+    rounds: int,
+    isolate: bool,
+    progress: Progress,
+    chain: bool = True,
 ) -> Bench:
     candidates, timings, left_out = [], [], []
     with make_worker(Timer(impls), isolate) as worker:
@@ -91,14 +107,15 @@ def run_bench(
                 left_out.append(f"{impl.name}: {missing}")
             else:
                 candidates.append(Candidate(impl.name, impl.is_peer, source, _colour(impl)))
-        machine, floors = worker.call("machine"), worker.call("floors")
         progress.expect(len(cases))
         for case in cases:
             launches, faults = _check_candidates(worker, candidates, case, left_out)
             if launches:
-                timings += worker.call("time", case, launches, faults, rounds, timeout=TIMEOUT * len(launches))
+                timings += worker.call("time", case, launches, faults, rounds, cache, timeout=TIMEOUT * len(launches))
             progress.advance()
-    return Bench(impls[0].op.name, machine, cache, floors, candidates, timings, left_out)
+        machine, floors = worker.call("machine"), worker.call("floors", {t.arithmetic for t in timings if t.flops})
+    op = impls[0].op
+    return Bench(op.name, machine, cache, floors, candidates, timings, left_out, chain=chain, producer=producer_of(op))
 
 
 def _check_candidates(

@@ -1,5 +1,6 @@
 """Time one case inside CUDA graphs, with its inputs in or out of the L2 cache."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ _MAX_CALLS = 100
 _FOOTPRINT = 2 * 2**30
 # Graphs whose calls return more than this share one memory pool, or dozens of them would not fit.
 _MAX_PRIVATE_BYTES = 2**28
+# Microseconds. A time in a chain is a difference, which noise can take to zero or below.
+_RESOLUTION = 0.05
 
 
 class GraphTimer:
@@ -24,11 +27,16 @@ class GraphTimer:
 
     With a cold cache, each call in the graph has its own buffers, and L2 is flushed before each replay. With a warm
     one, all calls share one set. `updated` names the tensors that a call both reads and writes, which are restored
-    before each replay.
+    before each replay. `producer` is what `chain_sampler` runs before each call.
     """
 
     def __init__(
-        self, make_inputs: Callable[[int], Inputs], cache: str, updated: Sequence[str] = (), returned_bytes: int = 0
+        self,
+        make_inputs: Callable[[int], Inputs],
+        cache: str,
+        updated: Sequence[str] = (),
+        returned_bytes: int = 0,
+        producer: Callable[..., Any] | None = None,
     ) -> None:
         first = make_inputs(0)
         size = max(1, returned_bytes + sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(first).values()))
@@ -43,6 +51,8 @@ class GraphTimer:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._shares_pool = returned_bytes * len(self.sets) > _MAX_PRIVATE_BYTES
         self._pool_owner: torch.cuda.CUDAGraph | None = None
+        self._producer, self._unrelated = producer, torch.zeros(1024, device="cuda")
+        self._empty_chain: Sampler | None = None
 
     def _capture(self, launch: Callable[..., Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph, results = capture(lambda: self._run_all(launch), pool=self._pool_owner and self._pool_owner.pool())
@@ -73,6 +83,45 @@ class GraphTimer:
             return self._replay(graphs[0][0])
 
         return sample
+
+    def chain_sampler(self, launch: Callable[..., Any], captures: int = 1) -> Sampler:
+        """Make a sampler of what `launch` adds to a chain: (producer, launch, consumer) less (producer, consumer).
+
+        Behind a copy of itself, a kernel that uses dependent launch would overlap that copy, as it cannot in a model.
+        """
+        whole, empty = self.sampler(self._linked(launch), captures), self.prepare_chain()
+        orders = itertools.cycle([(whole, empty), (empty, whole)])
+
+        def sample() -> float:
+            times = {sampler: sampler() for sampler in next(orders)}
+            return max(_RESOLUTION, times[whole] - times[empty])
+
+        return sample
+
+    def prepare_chain(self) -> Sampler:
+        """Capture the chain without the op. An error here is the producer's, and no candidate's."""
+        if self._empty_chain is None:
+            link = self._linked(lambda **_: None)
+            try:
+                for inputs in self.sets:  # a producer may make operands for each set, which must not be captured
+                    link(**inputs)
+                self._empty_chain = self.sampler(link, captures=3)
+            except Exception as error:
+                error.add_note("Raised by the op's producer, which must take the op's arguments by name.")
+                raise
+        return self._empty_chain
+
+    def _linked(self, launch: Callable[..., Any]) -> Callable[..., Any]:
+        # torch's own kernels neither start early nor let the next one start early.
+        producer, neutral = self._producer, self._unrelated.neg_
+
+        def link(**inputs: Any) -> Any:
+            _ = neutral() if producer is None else producer(**inputs)
+            result = launch(**inputs)
+            neutral()
+            return result
+
+        return link
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
         start, end = self._events

@@ -54,6 +54,7 @@ class _TableEntry:
     entry: Entry
     impl: Impl
     case: Case
+    chain: bool
 
 
 def run_audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer | None = None) -> Audit:
@@ -68,26 +69,34 @@ def run_audit(op: Op, table: Path | None, progress: Progress, timer: CustomTimer
         subjects = []
         for entry, raw in zip(entries, document["entries"], strict=True):
             try:
-                subjects.append(_resolve_entry(op, entry, raw))
+                subjects.append(_resolve_entry(op, entry, raw, _was_timed_in_a_chain(document, raw)))
                 _require_current(subjects[-1].impl, document, raw)
             except (ValueError, KeyError) as error:
                 findings.append(Finding("stale", entry.origin, error.args[0]))
         wrong = _find_wrong(op, subjects, progress)
         findings += wrong
         correct = [subject for subject in subjects if subject.entry.origin not in {finding.entry for finding in wrong}]
-        if timed and correct:
-            findings += _find_beaten(op, correct, timer, progress)
+        # An entry is judged by the method that chose it.
+        for alike in group_by(correct if timed else [], lambda subject: subject.chain).values():
+            findings += _find_beaten(op, alike, timer, progress)
     return Audit(op.name, machine, list(map(str, paths)), count, timed, findings)
 
 
-def _resolve_entry(op: Op, entry: Entry, raw: dict[str, Any]) -> _TableEntry:
+def _resolve_entry(op: Op, entry: Entry, raw: dict[str, Any], chain: bool) -> _TableEntry:
     impl = op[entry.backend]
     if unknown := entry.config.keys() - impl.space.keys():
         raise ValueError(f"{impl.name} has no {min(unknown)} to tune")
     swept = raw.get("swept", None if op.table_case else entry.case)
     if not isinstance(swept, dict):
         raise ValueError("it does not say which case it was swept on")
-    return _TableEntry(entry, impl, narrowed(op.cases, op.checks, swept)[0])
+    return _TableEntry(entry, impl, narrowed(op.cases, op.checks, swept)[0], chain)
+
+
+def _was_timed_in_a_chain(document: dict[str, Any], raw: dict[str, Any]) -> bool:
+    try:
+        return document["runs"][raw["run"]]["chain"] is True
+    except (KeyError, TypeError):
+        return False
 
 
 def _require_current(impl: Impl, document: dict[str, Any], raw: dict[str, Any]) -> None:
@@ -117,7 +126,7 @@ def _find_wrong(op: Op, subjects: list[_TableEntry], progress: Progress) -> list
 def _find_beaten(op: Op, subjects: list[_TableEntry], timer: CustomTimer | None, progress: Progress) -> list[Finding]:
     impls = list(dict.fromkeys(subject.impl for subject in subjects))
     incumbents = {(s.impl.name, label(s.case)): dict(s.entry.config) for s in subjects}
-    settings = SweepSettings(impls, op.cache, timer=timer, incumbents=incumbents)
+    settings = SweepSettings(impls, op.cache, timer=timer, incumbents=incumbents, chain=subjects[0].chain)
 
     def swept(batch: list[_TableEntry], fresh: bool) -> list[Finding]:
         cases, store = distinct(subject.case for subject in batch), default_store(op.name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..common import DataFrame, Machine, Savable, data_frame, dispatch, group_by, with_parameters
 from ..declaring import label
+from ..timing import method_name
 from ._tables import merge_into_table
 
 
@@ -35,7 +36,8 @@ class Trial:
 class Sweep(Savable):
     """The result of `sweep`: a trial for each config and case.
 
-    `timer` and `cache` say how the times were taken. Without a GPU, `recorded` may hold a sweep that ran on one.
+    `timer`, `cache`, `chain` and `producer` say how the times were taken, as in `Bench`. Without a GPU, `recorded` may
+    hold a sweep that ran on one.
     """
 
     op: str
@@ -50,6 +52,13 @@ class Sweep(Savable):
     reused: int = 0
     seconds: float = 0.0
     recorded: "Sweep | None" = None
+    chain: bool = False
+    producer: str = ""
+
+    @property
+    def method(self) -> str:
+        """How the times were taken, such as "in a chain, cold" or "back to back, warm"."""
+        return method_name(self.chain, self.cache, self.producer) if self.timer == "cuda graph" else "by a custom timer"
 
     @property
     def best(self) -> list[Trial]:
@@ -88,6 +97,7 @@ class Sweep(Savable):
         for name in self.not_storable:
             raise ValueError(f"a table holds only numbers, text and booleans, but {name} has other values")
         run = asdict(self.machine) | {"timer": self.timer, "cache": self.cache, "sources": self.sources}
+        run |= {"chain": True} if self.chain else {}
         entries = [
             dict(case=self.table_cases[label(t.case)], backend=t.impl, config=t.config, us=t.us, swept=t.case)  # noqa: C408
             for t in self.trials

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from ..checking import check_case, compile_ahead, small_cases_in
 from ..common import Machine
-from ..declaring import Case, Config, Impl, exact_fingerprint, fingerprint, label, plain, specification_of
+from ..declaring import Case, Config, Impl, exact_fingerprint, fingerprint, label, plain, producer_of, specification_of
 from ..isolation import CompilePool, Worker
 from ._rejection import rejection
 from ._shortlist import Candidate, ConfigKey, RoughTime, RoughTimes, config_key
@@ -40,19 +40,26 @@ class SweepSettings:
     budget: float | None = None
     on_ray: bool | Literal["gpu", "cpu"] = False
     incumbents: dict[tuple[str, str], Config] = field(default_factory=dict)
+    chain: bool = True
 
     def __post_init__(self) -> None:
         for impl in self.impls:
             check_space_size(impl)
         self.sources = {impl.name: exact_fingerprint(impl.function, *specification_of(impl.op)) for impl in self.impls}
         self.timer_name = "cuda graph" if self.timer is None else f"custom {fingerprint(self.timer)}"
+        self.chain = self.chain and self.timer is None
+        self.producer = producer_of(self.impls[0].op) if self.chain else ""
+        # Part of every stored record's key, so that a sweep never reuses a time that was taken another way.
+        self.chain_key = ["chain", exact_fingerprint(self.impls[0].op.producer)] if self.chain else []
 
 
 class Searcher(contextlib.ExitStack):
     def __init__(self, settings: SweepSettings) -> None:
         super().__init__()
         self._settings = settings
-        self._worker = self.enter_context(Worker(SweepTimer(settings.impls, settings.cache, settings.timer)))
+        self._worker = self.enter_context(
+            Worker(SweepTimer(settings.impls, settings.cache, settings.timer, settings.chain))
+        )
         self.machine: Machine = self._worker.call("machine")
         self._gpu_id = self._worker.call("gpu_id")
         self._pool = self.enter_context(CompilePool(settings.impls, self.machine.arch))
@@ -66,8 +73,10 @@ class Searcher(contextlib.ExitStack):
         machine, timer, cache = self.machine, self._settings.timer_name, self._settings.cache
         code = [(self._settings.sources[name], name, sorted(config.items())) for name, config in candidates]
         environment = [machine.card, machine.arch, sorted(machine.versions.items()), timer, cache]
+        environment += self._settings.chain_key
         key = exact_fingerprint([kind, code, sorted(case.items()), environment, extra])
-        conditions = {"card": machine.card, "card_id": self._gpu_id, "timer": timer, "cache": cache}
+        conditions: Record = {"card": machine.card, "card_id": self._gpu_id, "timer": timer, "cache": cache}
+        conditions["chain"] = self._settings.chain
         subject = {} if kind == "final" else {"impl": candidates[0][0], "config": plain(candidates[0][1])}
         return {"key": key, "kind": kind, **subject, "case": plain(case), **conditions}
 

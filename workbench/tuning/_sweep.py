@@ -86,6 +86,8 @@ def run_sweep(settings: SweepSettings, cases: list[Case], store: Store, progress
         not_storable=sorted({k for config in configs for k, value in plain(config).items() if value != config[k]}),
         reused=len(run.reused),
         seconds=round(time.monotonic() - started, 1),
+        chain=settings.chain,
+        producer=settings.producer,
     )
     for case in swept:
         _require_a_working_config(result, case)

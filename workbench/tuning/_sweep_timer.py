@@ -20,9 +20,9 @@ _DROP_RATIO = 1.15
 
 
 class SweepTimer(Timer):
-    def __init__(self, impls: Sequence[Impl], cache: str, custom: CustomTimer | None) -> None:
+    def __init__(self, impls: Sequence[Impl], cache: str, custom: CustomTimer | None, chain: bool) -> None:
         super().__init__(impls)
-        self._cache, self._custom = cache, custom
+        self._cache, self._custom, self._chain = cache, custom, chain
         self._graph_timer: GraphTimer | None = None
         self._reference: Sampler | None = None
 
@@ -39,14 +39,17 @@ class SweepTimer(Timer):
     def prepare_timing(self, case: Case) -> None:
         self.prepare(case)
         if self._graph_timer is None and self._custom is None:
-            self._graph_timer = self.graph_timer(case, self._cache)
+            graph_timer = self.graph_timer(case, self._cache)
+            if self._chain:
+                graph_timer.prepare_chain()
+            self._graph_timer = graph_timer
 
     def _sampler(self, name: str, case: Case, config: Config) -> Sampler:
         launch, config = self.launcher(name, case, config)
         if (custom := self._custom) is None:
             self.prepare_timing(case)
             assert self._graph_timer is not None
-            return self._graph_timer.sampler(launch)
+            return self._graph_timer.chain_sampler(launch) if self._chain else self._graph_timer.sampler(launch)
         run = functools.partial(launch, **self.inputs(case))
 
         def sample() -> float:

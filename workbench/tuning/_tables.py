@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,21 @@ def _merge(op: str, run: dict[str, Any], swept: list[dict[str, Any]], target: Pa
     entries = list({_entry_key(op, entry): entry for entry in [*old["entries"], *new]}.values())
     runs = (old["runs"] if isinstance(old.get("runs"), dict) else {}) | {run_id: run}
     runs = {key: value for key, value in runs.items() if any(entry.get("run") == key for entry in entries)}
+    _warn_of_mixed_methods(op, entries, runs, run_id)
     heading = old | {"format": TABLE_FORMAT, "version": TABLE_VERSION, "op": op, "arch": arch, "runs": runs}
     write_atomically(target, _text(heading, entries).encode())
+
+
+def _warn_of_mixed_methods(op: str, entries: list[dict[str, Any]], runs: dict[str, Any], run_id: str) -> None:
+    """`auto` compares the times of a case's back ends, which is unfair if only one was timed in a chain."""
+    swept = {_entry_key(op, entry)[1] for entry in entries if entry.get("run") == run_id}
+    for entry in entries:
+        run = runs.get(str(entry.get("run")))
+        is_other = isinstance(run, dict) and run.get("chain") != runs[run_id].get("chain")
+        if is_other and _entry_key(op, entry)[1] in swept:
+            message = f"the table's {entry['backend']} entries were timed by another method than this sweep"
+            warnings.warn(f"{message}, so `auto` may choose the slower back end: sweep that one too", stacklevel=5)
+            return
 
 
 def _entry_key(op: str, entry: dict[str, Any]) -> tuple[str, frozenset[Any]]:

@@ -46,6 +46,8 @@ def _size_parameter(cases: list[dict[str, Any]], varying: list[str]) -> str | No
 def bench(result: Bench, roofline: bool) -> go.Figure:
     if not result.timings:
         return empty_figure(result.op, "Nothing could be timed." if result.machine.card else NONE_RECORDED)
+    if roofline and all(row["flops"] for row in result._rows):
+        return _two_sided_roofline(result)
     cases = [timing.case for timing in result.timings]
     varying, fixed = split_parameters(cases)
     size = _size_parameter(cases, varying)
@@ -68,7 +70,7 @@ def bench(result: Bench, roofline: bool) -> go.Figure:
     if roofline:
         figure.update_xaxes(dtick=1, exponentformat="SI")
     figure.update_yaxes(title_text="GB/s" if roofline else "microseconds per call", col=1)
-    title = f"{result.op}, {result.cache}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
+    title = f"{result.op}, {result.method}" + (f" ({fixed})" if 0 < len(fixed) < 60 else "")
     return styled(figure, title, provenance(result), 140 + 300 * lines)
 
 
@@ -90,6 +92,30 @@ def _lines(result: Bench, rows: list[dict[str, Any]], size: str | None, roofline
     ]  # fmt: skip
     floor = points(list({row["case"]: row for row in rows}.values()), "floor_us")
     return [*traces, go.Scatter(name="roof" if roofline else "floor", mode="lines", line=_FLOOR_LINE, **floor)]
+
+
+def _two_sided_roofline(result: Bench) -> go.Figure:
+    """Memory's bandwidth limits a kernel with few operations per byte, and the peak of arithmetic limits the rest."""
+    assert result.floors is not None
+    figure, rows = go.Figure(), sorted(result._rows, key=_intensity)
+    for candidate in result.entrants:
+        own = [row for row in rows if row["impl"] == candidate.name]
+        marker = {"color": _colour(candidate), "size": 9, "symbol": "circle-open" if candidate.is_peer else "circle"}
+        points = {"x": list(map(_intensity, own)), "y": [round(row["tflops"], 3) for row in own]}
+        figure.add_scatter(name=escape(candidate.name), mode="markers", marker=marker, **points)
+        figure.data[-1].text = [escape(row["case"]) for row in own]
+    tbps = result.floors.gbps("warm" if result.chain and result.producer else result.cache) / 1000
+    for arithmetic, peak in result.floors.tflops.items():
+        ridge = peak / tbps
+        x = [min(_intensity(rows[0]), ridge) / 2, ridge, max(_intensity(rows[-1]), ridge) * 2]
+        figure.add_scatter(name=f"roof, {arithmetic}", mode="lines", line=_FLOOR_LINE, x=x, y=[x[0] * tbps, peak, peak])
+    figure.update_xaxes(type="log", title_text="floating-point operations per byte", dtick=1, showgrid=True)
+    figure.update_yaxes(type="log", title_text="TFLOP/s", dtick=1, showgrid=True)
+    return styled(figure, f"{result.op}, {result.method}", provenance(result), 440)
+
+
+def _intensity(row: dict[str, Any]) -> float:
+    return row["flops"] / max(1, row["nbytes"])
 
 
 def _bars(result: Bench, rows: list[dict[str, Any]]) -> list[Any]:

@@ -12,6 +12,10 @@ Table = list[dict[str, str]]
 _CELL = "padding:2px 8px;white-space:pre-wrap;text-align:"
 
 
+class Small(str):
+    """Text for the small print: conditions and provenance."""
+
+
 @dataclass
 class Page:
     """A headline and blocks of text or tables. nbval compares the headline, so it holds a verdict and never a time."""
@@ -30,6 +34,7 @@ class Page:
 def _html_text(text: str) -> str:
     # Multi-line text is source code or an error map, whose columns must line up.
     font = ";font-family:monospace" if "\n" in text else ""
+    font += ";font-size:85%;opacity:.75" if isinstance(text, Small) else ""
     return f'<div style="white-space:pre-wrap{font}">{escape(text)}</div>'
 
 

@@ -5,7 +5,7 @@ import collections
 from ..common import group_by, handles
 from ..declaring import label
 from ..tuning import Sweep, Trial
-from ._page import Page, Table, count, microseconds, split_parameters
+from ._page import Page, Small, Table, count, microseconds, split_parameters
 from ._timings import NONE_RECORDED
 
 
@@ -49,5 +49,5 @@ def winners(sweep: Sweep, origin: str) -> list[str | Table]:
         row["gain"] = "kept" if best.is_incumbent else f"{incumbent.us / best.us:.2f}x" if incumbent.us else ""
         table.append(row)
     needed = {_name(trial) for trial in sweep.trials if trial.in_table}
-    method = f"{origin} on {sweep.machine}; timer: {sweep.timer}, {sweep.cache}."
-    return [method, fixed, table, f"The table needs {count(len(needed), 'config')} to stay within 2% of the best."]
+    conditions = (f"With {fixed}. " if fixed else "") + f"Timed {sweep.method}. {origin} on {sweep.machine}."
+    return [table, f"The table needs {count(len(needed), 'config')} to stay within 2% of the best.", Small(conditions)]

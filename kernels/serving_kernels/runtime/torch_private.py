@@ -18,6 +18,7 @@ version_counter = operator.attrgetter("_version")
 has_storage = torch._C._has_storage
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 copy_each = torch._foreach_copy_
+scaled_product, int8_product = torch.ops.aten._scaled_mm, torch.ops.aten._int_mm
 spin_gpu = torch.cuda._sleep  # takes a number of clock cycles
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
