@@ -13,7 +13,7 @@ from ..common import tensors_in, this_arch
 from ..declaring import Case, Config, Impl, Op, chosen_config, only_impl, parameters_of
 from ..disassembly import Assembly, assemble, read_assembly
 from ..isolation import gpu_lock, make_worker
-from ..model_shapes import cases_of
+from ._tensors import cases_to_check, with_tensors
 
 
 def assembly(
@@ -33,6 +33,7 @@ def assembly(
 
     config: launcher arguments to use in place of the incumbent's.
     arch: such as "sm_80"; by default this GPU's, or sm_90.
+    tensors: for an implementation, as in `check`.
     """
     if arch is None:
         arch = this_arch()
@@ -44,7 +45,8 @@ def assembly(
         target = only_impl(target)
     if isinstance(target, Impl) and not args:
         _move_config(target, case, config)
-        first_case = cases_of(target.op, target.op.checks, case)[0]
+        target = only_impl(with_tensors([target], case.pop("tensors", None), case)[0])
+        first_case = cases_to_check(target.op, case)[0]
         return assemble(target, first_case, config, arch, functools.partial(_autotuned, target, first_case, config))
     if isinstance(target, runtime.CudaKernel):
         raise TypeError(

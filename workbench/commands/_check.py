@@ -11,14 +11,15 @@ from ..checking import Checker, CheckReport, load_tensors, require_sanitizer, ru
 from ..common import tensors_in
 from ..declaring import Impl, Op, resolve
 from ..isolation import gpu_lock
-from ..model_shapes import cases_of
+from ..recorded_calls import holds_calls
 from ..views import progress_bar
+from ._tensors import Tensors, cases_to_check, with_tensors
 
 
 def check(
     *targets: Op | Impl,
     config: Mapping[str, Any] | None = None,
-    tensors: str | os.PathLike[str] | None = None,
+    tensors: Tensors = None,
     thorough: bool = True,
     sanitize: bool | str = False,
     isolate: bool | None = None,
@@ -31,17 +32,22 @@ def check(
     model: a name in `models`, a config.json or its folder, or a list of them. Each sets those of `experts`,
         `top_k`, `hidden` and `vocab` that the cases have and no keyword gives, and a built-in op's router.
     config: launcher arguments to use in place of the incumbent's.
-    tensors: a safetensors file whose tensors replace the same-named arguments of the first case.
+    tensors: the result of `record_calls`, or the file that it saved, whose samples replace the cases. Or any other
+        safetensors file, whose tensors replace the same-named arguments of the first case.
     thorough: False leaves out the other layouts and autotune configs, the side stream and the graph replay.
     sanitize: True, or the name of a tool, to also run the cases under compute-sanitizer.
     isolate: whether to run in a worker process. The default is True on a GPU and False on a CPU.
     """
     impls, config = resolve(targets), dict(config or {})
+    saved = None
+    if isinstance(tensors, (str, os.PathLike)) and not holds_calls(tensors := os.path.expanduser(tensors)):
+        saved = load_tensors(tensors)
+    else:
+        impls = resolve(with_tensors(targets, tensors, case))
     op = impls[0].op
     for impl in impls:
         impl._check_config(config)
-    cases, notes = cases_of(op, op.checks, case), []
-    saved = None if tensors is None else load_tensors(tensors)
+    cases, notes = cases_to_check(op, case), []
     if saved:
         cases = cases[:1]
         generated = [name for name in tensors_in(Checker(impls, saved).inputs(cases[0])) if name not in saved]

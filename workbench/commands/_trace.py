@@ -10,8 +10,8 @@ from serving_kernels.tooling import autotuning
 
 from ..common import copies_on
 from ..declaring import Impl, Inputs, Op, TooLarge, chosen_config, label, make_inputs, only_impl
-from ..model_shapes import cases_of
 from ..stepping import Trace, trace_call
+from ._tensors import cases_to_check, with_tensors
 
 MAX_INPUT_ELEMENTS = 2**24
 
@@ -35,6 +35,7 @@ def trace(
     launch: which launch, by its index or its kernel's name. The launches before it run in full.
     config: launcher arguments to use in place of the defaults.
     max_steps: the trace is cut after this many statements.
+    tensors: for an implementation, as in `check`. `sample=` then chooses among a signature's samples.
     """
     index, max_steps = _index(program), argument.integer("max_steps", max_steps, 1)
     if not isinstance(launch, str):
@@ -44,6 +45,7 @@ def trace(
         if args:
             raise TypeError(f"{target.name} takes its inputs from a case; to pass your own, trace its .function")
         impl = only_impl(target, preferred="triton")
+        impl = only_impl(with_tensors([impl], keywords.pop("tensors", None), keywords)[0])
         config = {name: keywords.pop(name) for name in impl.space if name in keywords} | config
         function, (case, keywords) = impl.function, _inputs(impl.op, keywords)
         shown = case | impl.defaults
@@ -78,7 +80,7 @@ def _launcher(target: Any) -> Callable[..., Any]:
 
 def _inputs(op: Op, wanted: Mapping[str, Any]) -> tuple[dict[str, Any], Inputs]:
     """Return the first case that is small enough, with the same inputs that `check` uses on this machine."""
-    cases = cases_of(op, op.checks, wanted)
+    cases = cases_to_check(op, wanted)
     for case in cases:
         with contextlib.suppress(TooLarge):
             return case, make_inputs(op, case, max_elements=MAX_INPUT_ELEMENTS)

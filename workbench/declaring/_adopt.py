@@ -38,7 +38,7 @@ def adopted_op(
 
 def adopted_impl(declared: Op, launcher: Function, positional: list[str], autotuned: Sequence[Autotuned]) -> Impl:
     configs, prefixes = all_configs(autotuned)
-    arguments = list(declared.inputs.args[0])  # type: ignore[attr-defined]
+    arguments = list(declared.inputs(**declared.cases[0]))
     tunable = [name for name in dict.fromkeys(name for c in configs for name in c) if name not in arguments]
 
     def launch(*args: Any, **kwargs: Any) -> Any:

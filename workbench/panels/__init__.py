@@ -3,9 +3,11 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from .. import commands
 from ..commands import chosen_store, impls_to_tune, require_seconds
 from ..common import handles
 from ..declaring import Impl, Op
+from ..recorded_calls import Calls
 from ..stepping import Trace
 from ..tuning import CustomTimer
 
@@ -19,6 +21,7 @@ def tuner(
     timeout: float = 60.0,
     store: str | os.PathLike[str] | None = None,
     timer: CustomTimer | None = None,
+    tensors: Calls | str | os.PathLike[str] | None = None,
     **narrow: Any,
 ) -> "Tuner":
     """Open a panel that checks, times and sweeps configs in the background, while the notebook stays usable.
@@ -27,7 +30,7 @@ def tuner(
     """
     from ._tuner import Tuner
 
-    impls = impls_to_tune(targets, narrow)
+    impls = impls_to_tune(targets if tensors is None else commands.with_tensors(targets, tensors, narrow), narrow)
     require_seconds(timeout=timeout)
     return Tuner(impls, narrow, peers=peers, timeout=timeout, store=chosen_store(impls[0].op, store), timer=timer)
 

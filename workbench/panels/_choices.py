@@ -11,6 +11,7 @@ from serving_kernels.tooling import FLOATS
 
 from ..declaring import Case, Config, Impl, Op, distinct, label, parameters_of, plain, values_of
 from ..model_shapes import PRESETS, cases_of, is_shaped_by_models, shape_for
+from ..recorded_calls import is_recorded
 
 _BATCH_NAMES = ("tokens", "rows", "batch", "batch_size")
 _INCUMBENT = "(incumbent)"
@@ -48,7 +49,7 @@ def _by_label(values: list[Any]) -> dict[str, Any]:
 
 def _shapes(op: Op, narrow: Mapping[str, Any], first: Case) -> dict[str, Case]:
     """The parameter values that each listed model sets. As in every command, a keyword overrides the model."""
-    if not is_shaped_by_models(op):
+    if is_recorded(op) or not is_shaped_by_models(op):
         return {"as declared": {}}
     asked = values_of(narrow.get("model", first.get("model", [])))
     models = {m if str(m) in PRESETS else label(shape_for(op, m)): m for m in asked}
@@ -62,14 +63,17 @@ def _shapes(op: Op, narrow: Mapping[str, Any], first: Case) -> dict[str, Case]:
 class Choices(widgets.VBox):
     def __init__(self, impls: list[Impl], narrow: dict[str, Any], on_change: Callable[[], None]) -> None:
         op, self._on_change, self._is_muted = impls[0].op, on_change, False
-        separate = {"model"} if is_shaped_by_models(op) else set()
+        # Recorded calls exist only at their own model, sizes and dtypes.
+        self._is_recorded = is_recorded(op)
+        separate = {"model"} if is_shaped_by_models(op) and not self._is_recorded else set()
         self._declared = cases = cases_of(op, [], {k: v for k, v in narrow.items() if k not in separate})
         self._size, self._parameters = _size_parameter(op.cases), {}
         if self._size:
             sizes = {case[self._size] for case in cases}
             between = {2**power for power in range(31) if min(sizes) < 2**power < max(sizes)}
-            self._parameters[self._size] = _dropdown(self._size, _by_label(sorted(sizes | between)))
-        if isinstance(dtype := cases[0].get("dtype"), torch.dtype):
+            offered = sizes if self._is_recorded else sizes | between
+            self._parameters[self._size] = _dropdown(self._size, _by_label(sorted(offered)))
+        if isinstance(dtype := cases[0].get("dtype"), torch.dtype) and not self._is_recorded:
             dtypes = [*(case["dtype"] for case in cases), *FLOATS * dtype.is_floating_point]
             self._parameters["dtype"] = _dropdown("dtype", _by_label(dtypes))
         rests = distinct({k: v for k, v in case.items() if k not in {*separate, *self._parameters}} for case in cases)
@@ -129,5 +133,7 @@ class Choices(widgets.VBox):
         if self._size is None:
             return Selection(impl, case, config, [case], None)
         sizes = {each[self._size] for each in self._declared if plain(rest).items() <= plain(each).items()}
+        if self._is_recorded and (size := case[self._size]) not in sizes:
+            case[self._size] = min(sizes, key=lambda recorded: abs(recorded - size))
         cases = [case | {self._size: size} for size in sorted({*sizes, case[self._size]})]
         return Selection(impl, case, config, cases, self._size)
