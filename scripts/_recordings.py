@@ -6,7 +6,7 @@ from typing import Any
 import workbench as wb
 from scripts._paths import RECORDED
 from serving_kernels.tooling import shipped_tables
-from workbench.declaring import Case, Config, distinct, fingerprint, label, plain, timed_source
+from workbench.declaring import Case, Config, distinct, fingerprint, label, plain, producer_of, timed_source
 
 ARCH = "sm_90"
 # Data that the tables are not tuned on, since a call cannot tell it from that of the ops' own cases.
@@ -40,6 +40,8 @@ def matches(op: wb.Op) -> bool:
     """Whether the op's shipped table, recorded sweeps and recorded benchmarks all carry the hashes of its source."""
     current = {part: part_hash(op, part) for part in parts(op)}
     stamps = [run["sources"] for run in _table(op)["runs"].values()] + [sweep.sources for sweep in _sweeps(op)]
+    if any(result.chain and result.producer != producer_of(op) for result in [*_sweeps(op), *_benches(op)]):
+        return False
     return all(stamp.items() <= current.items() for stamp in stamps) and not any(map(outdated_cases, _benches(op)))
 
 

@@ -103,6 +103,7 @@ apply_bitmask.impl(
     PACKS=[1, 2, 4],
     BLEND=[True, False],
     STREAM=[False, True],
+    PDL=[True, False],
     where=lambda BLEND, STREAM: BLEND or not STREAM,
 )
 

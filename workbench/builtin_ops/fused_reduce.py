@@ -81,6 +81,7 @@ fused_reduce.impl(
     BLOCK=[256, 1024, 2048],
     num_warps=[1, 4],
     STREAM=[False, True],
+    PDL=[True, False],
     where=lambda BLOCK, num_warps: 2 <= BLOCK // (32 * num_warps) <= 16,
 )
 fused_reduce.impl(
@@ -90,6 +91,7 @@ fused_reduce.impl(
     SLOTS=[1, 2, 4, 8],
     PACKS=[1, 2, 4],
     STREAM=[False, True],
+    PDL=[True, False],
     where=lambda SLOTS, PACKS: 4 <= SLOTS * PACKS <= 8,
 )
 

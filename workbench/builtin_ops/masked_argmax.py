@@ -77,9 +77,12 @@ masked_argmax.impl(
     name="triton",
     BLOCK=[1024, 4096, 8192],
     num_warps=[4, 8],
+    PDL=[True, False],
     where=lambda BLOCK, num_warps: 8 <= BLOCK // (32 * num_warps) <= 32,
 )
-masked_argmax.impl(cuda_impl.masked_argmax, name="cuda", THREADS=[64, 128, 256, 512], PACKS=[1, 2, 4, 8])
+masked_argmax.impl(
+    cuda_impl.masked_argmax, name="cuda", THREADS=[64, 128, 256, 512], PACKS=[1, 2, 4, 8], PDL=[True, False]
+)
 
 
 def _on_a_copy(peer: Callable[..., Tensor], logits: Tensor, **arguments: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Measure the floor: the least time that any kernel could take on this GPU. It is timed as the kernels are."""
 
 import functools
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -69,10 +70,12 @@ def measure_floors() -> Floors:
 def _fastest(
     kernel: Any, nbytes: int, cache: str, blocks: Sequence[int] = (1024, 4096, 8192), chain: bool = False
 ) -> float:
-    def launch(x: torch.Tensor, block: int) -> None:
-        kernel[(x.numel() // block,)](x, block, **launch_options(True, x.device))
+    def launch(x: torch.Tensor, block: int, dependent: bool) -> None:
+        kernel[(x.numel() // block,)](x, block, **launch_options(dependent, x.device))
 
     graph_timer = GraphTimer(lambda _: {"x": torch.rand(nbytes // 4, dtype=torch.float32, device="cuda")}, cache)
     sampler = graph_timer.chain_sampler if chain else graph_timer.sampler
-    samplers = [sampler(functools.partial(launch, block=block)) for block in blocks]
+    # Behind a kernel that does not yield early, dependent launch can cost more than it saves.
+    choices = itertools.product(blocks, (True, False) if chain else (True,))
+    samplers = [sampler(functools.partial(launch, block=block, dependent=dependent)) for block, dependent in choices]
     return min(map(statistics.median, interleaved(samplers, rounds=7)))
