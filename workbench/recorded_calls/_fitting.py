@@ -70,7 +70,7 @@ def require_fit(op: Op, probe: Probe, first: Case, case: Case, example: Inputs, 
 
     for name in recorded.keys() & generated.keys():
         pair = recorded[name], generated[name]
-        if len({bool(tensors_in([value])) for value in pair if value is not None}) > 1:
+        if len({isinstance(value, torch.Tensor) for value in pair if value is not None}) > 1:
             raise mismatch(name, *pair)
     own = tensors_in(generated)
     pairs = {path: (tensor, own[path]) for path, tensor in tensors_in(recorded).items() if path in own}

@@ -88,8 +88,8 @@ def _same(a: Any, b: Any) -> bool:
     return repr(a) == repr(b)
 
 
-def _structural_distance(generated: Inputs, recorded: Inputs) -> int:
-    """The number of tensors that only one side has, or whose ranks differ, among the arguments that were recorded."""
+def _structural_distance(generated: Inputs, recorded: Inputs) -> tuple[int, int]:
+    """The number of recorded tensors that are not generated with their rank, and then the reverse."""
     shared = {name: value for name, value in generated.items() if name in recorded}
     theirs, ours = ({(path, t.dim()) for path, t in tensors_in(side).items()} for side in (shared, recorded))
-    return len(theirs ^ ours)
+    return len(ours - theirs), len(theirs - ours)

@@ -127,15 +127,12 @@ def test_a_public_call_feeds_its_built_in_op(name):
     assert wb.check(op["auto"], tensors=calls, thorough=False, isolate=False).passed
 
 
-def test_a_recorded_router_names_its_model_and_post_processing():
+@pytest.mark.parametrize(("field", "post"), [("to_physical", "map+mask"), ("load", "map+mask+count")])
+def test_a_recorded_router_names_its_model_and_the_nearest_post_processing(field, post):
     with device(), wb.record_calls("serving_kernels.topk_route") as calls:
-        sk.topk_route(
-            torch.randn(3, 128), 8, post=sk.PostProcess(to_physical=torch.arange(128), live_tokens=torch.tensor([2]))
-        )
-    expected = {"tokens": 3, "model": "qwen3-30b-a3b", "post": "map+mask", "dtype": torch.float32}
-    (case,) = shown(derived("topk_route", calls))
-    assert wb.models[case["model"]] == wb.models[expected["model"]]
-    assert case | {"model": expected["model"]} == expected
+        sk.topk_route(torch.randn(3, 64), 4, post=sk.PostProcess(**{field: torch.arange(64).int()}))
+    expected = {"tokens": 3, "model": "top4of64-softmax-renorm", "post": post, "dtype": torch.float32}
+    assert shown(derived("topk_route", calls)) == [expected]
     with pytest.raises(ValueError, match="ran topk_route, not permute"):
         derived("permute", calls)
 
