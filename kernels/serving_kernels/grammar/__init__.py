@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._unenforced import UnenforcedKeywordWarning
+
 if TYPE_CHECKING:
     from ._batch import GrammarBatch
     from ._cache import GrammarCache
     from ._processor import GrammarLogitsProcessor
 
-__all__ = ["GrammarBatch", "GrammarCache", "GrammarLogitsProcessor"]
+__all__ = ["GrammarBatch", "GrammarCache", "GrammarLogitsProcessor", "UnenforcedKeywordWarning"]
 
 _MODULES = {"GrammarBatch": "._batch", "GrammarCache": "._cache", "GrammarLogitsProcessor": "._processor"}
 

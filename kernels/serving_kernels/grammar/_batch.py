@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 import torch
 import xgrammar
@@ -116,6 +117,20 @@ class GrammarBatch:
     def fill(self) -> None:
         """Bring `bitmask` and `indices` up to date, on the current stream. `apply` already does this."""
         self._fill(self._constrained())
+
+    def time_rows(self) -> dict[int, float]:
+        """Return the seconds that each constrained row's next mask takes to compute, slowest row first.
+
+        Call it after a slow `fill` or `apply`, before the rows advance. It computes the masks again, one at a time,
+        and changes nothing.
+        """
+        seconds = {}
+        for row, matcher in enumerate(self._matchers):
+            if matcher is not None and not matcher.is_terminated():
+                start = time.perf_counter()
+                matcher.fill_next_token_bitmask(self._scratch)
+                seconds[row] = time.perf_counter() - start
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
 
     def apply(self, logits: torch.Tensor, *, backend: str = "auto") -> None:
         """Fill the mask, upload it, and mask `logits` [rows, width] in place with one launch.

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-MAX_BYTES = 2**18
 MAX_DEPTH = 128
 MAX_REF_DEPTH = 4096
 MAX_COUNT = 100_000
@@ -22,27 +21,27 @@ _REGEX = re.compile(rf"\\u\{{\w*+\}}|\\.|{CLASS}|{_STACKED}|{_GROUPS}", re.DOTAL
 _EBNF = re.compile(rf"\#[^\r\n]*|{STRING}|{CLASS}|{_GROUPS}|(?P<macro>\bRegex(?=\s*+[(\#]))", re.DOTALL)
 
 
-def schema_text(schema: dict[str, Any]) -> str:
+def schema_text(schema: dict[str, Any], max_bytes: int) -> str:
     """Serialise a schema in the dict's own order, since the order of properties changes what the grammar accepts."""
     # Check the size first: a small dict with shared parts can expand to more text than fits in memory.
     size = 0
-    for value, _ in _walk(schema):
+    for value, _ in walk(schema):
         size += len(value) + 1 if isinstance(value, (str, dict, list, tuple)) else 1
-        check_size("json_schema", size // 2)
+        check_size("json_schema", size // 2, max_bytes)
     try:
         return json.dumps(schema, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise type(error)(f"json_schema is not JSON: {error}") from None
 
 
-def check_size(name: str, size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"{name} is longer than the limit of {MAX_BYTES} bytes")
+def check_size(name: str, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ValueError(f"{name} is longer than the limit of {max_bytes} bytes, which max_text_bytes sets")
 
 
-def check_text(kind: str, text: str) -> None:
+def check_text(kind: str, text: str, max_bytes: int) -> None:
     try:
-        check_size(kind, len(text.encode()))
+        check_size(kind, len(text.encode()), max_bytes)
     except UnicodeEncodeError as error:
         raise ValueError(f"{kind} has a lone surrogate at position {error.start}, which UTF-8 cannot encode") from None
     if "\0" in text:  # xgrammar would treat it as the end of the text
@@ -60,7 +59,7 @@ def _check_schema(text: str) -> None:
     except ValueError as error:
         raise ValueError(f"json_schema is not JSON: {error}") from None
     refs: dict[str, int] = {}
-    for value, depth in _walk(schema):
+    for value, depth in walk(schema):
         if not isinstance(value, dict):
             continue
         if isinstance(ref := value.get("$ref"), str):
@@ -79,9 +78,9 @@ def _check_schema(text: str) -> None:
         )
 
 
-def _walk(schema: Any) -> Iterator[tuple[Any, int]]:
+def walk(schema: Any, depth: int = 1) -> Iterator[tuple[Any, int]]:
     """Every key and value, with its depth."""
-    stack = [(schema, 1)]
+    stack = [(schema, depth)]
     while stack:
         value, depth = stack.pop()
         yield value, depth

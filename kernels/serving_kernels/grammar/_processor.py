@@ -1,7 +1,11 @@
 """Grammar-constrained decoding for transformers' `generate`."""
 
 import math
+import sys
+import warnings
+import weakref
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import transformers
@@ -12,6 +16,10 @@ from ._batch import GrammarBatch
 from ._vocabulary import check_size
 
 _UNSUPPORTED = "beam search and assisted decoding are not supported"
+_NEVER_CALLED = (
+    "a GrammarLogitsProcessor was never called, so any text that was generated with it is unconstrained: "
+    'generate(cache_implementation="paged") ignores logits processors'
+)
 
 
 class GrammarLogitsProcessor(transformers.LogitsProcessor):
@@ -19,6 +27,9 @@ class GrammarLogitsProcessor(transformers.LogitsProcessor):
 
     It advances copies of the matchers. Pass `pad_token_id` if something else, such as `stop_strings`, can end
     a row before its grammar does. Beam search, assisted decoding and reuse for a second prompt raise ValueError.
+
+    `generate(cache_implementation="paged")` ignores every logits processor. Put the call in a `with processor:` block,
+    which raises RuntimeError if the processor was never called. Otherwise it gives a RuntimeWarning when it is freed.
     """
 
     supports_continuous_batching = False
@@ -44,9 +55,25 @@ class GrammarLogitsProcessor(transformers.LogitsProcessor):
         self._batch: GrammarBatch | None = None  # made once the device is known
         self._last_input_ids: torch.Tensor | None = None
         self._ended: dict[int, int] = {}  # row: stop token
+        # transformers never touches a processor that it ignores, so that can only be reported afterwards.
+        caller = sys._getframe(1)
+        self._warn_if_unused = weakref.finalize(
+            self, warnings.warn_explicit, _NEVER_CALLED, RuntimeWarning, caller.f_code.co_filename, caller.f_lineno
+        )
+        if not constrained:
+            self._warn_if_unused.detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._warn_if_unused.detach()
+        if error_type is None and self._matchers and self._batch is None:
+            raise RuntimeError(_NEVER_CALLED)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Advance each row by its last token, and return a copy of `scores` with the banned tokens set to -inf."""
+        self._warn_if_unused.detach()
         self._check(input_ids, scores)
         if self._batch is None:
             self._batch = self._new_batch(scores.device)

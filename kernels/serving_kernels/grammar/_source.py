@@ -1,12 +1,17 @@
-"""A grammar's source text and compile options, which together are the cache's key."""
+"""A grammar's source text and compile options, which together are the cache's key, and their way to xgrammar."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import xgrammar
 
 from ..runtime import arguments as check
-from . import _endings, _limits
+from . import _endings, _limits, _named_tokens, _schema
+from ._complexity import Complexity
+from ._strings import StringRules
+from ._unenforced import Unenforced
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "json_schema": {
@@ -31,17 +36,17 @@ class Source(NamedTuple):
     options: tuple[tuple[str, Any], ...]
 
     @classmethod
-    def from_arguments(cls, grammars: dict[str, Any], options: dict[str, Any]) -> "Source":
+    def from_arguments(cls, grammars: dict[str, Any], options: dict[str, Any], max_bytes: int) -> "Source":
         given = [kind for kind, grammar in grammars.items() if grammar is not None]
         if len(given) != 1:
             raise TypeError(f"give exactly one of json_schema, regex and ebnf, not {' and '.join(given) or 'none'}")
         kind, text = given[0], grammars[given[0]]
         if kind == "json_schema" and isinstance(text, dict):
-            text = _limits.schema_text(text)
+            text = _limits.schema_text(text, max_bytes)
         if not isinstance(text, str):
             needed = "a string or a dict" if kind == "json_schema" else "a string"
             raise TypeError(f"{kind} is {type(text).__name__} but must be {needed}")
-        _limits.check_size(kind, len(text))
+        _limits.check_size(kind, len(text), max_bytes)
         chosen = dict(_DEFAULTS[kind])
         for name, value in options.items():
             if name not in chosen:
@@ -49,13 +54,45 @@ class Source(NamedTuple):
             chosen[name] = None if value is None and chosen[name] is None else _option(name, value)
         return cls(kind, text, tuple(chosen.items()))
 
+    def prepare(self, max_bytes: int, max_complexity: int) -> "Prepared":
+        """Check the limits, and rewrite a schema. This is quick, even for a grammar that is slow to compile."""
+        _limits.check_text(self.kind, self.text, max_bytes)
+        complexity, options = Complexity(self.kind, max_complexity), dict(self.options)
+        if self.kind != "json_schema":
+            complexity.add_text(self.text)
+            return Prepared(self, *_named_tokens.literals_and_ids(self.kind, self.text))
+        with _explained(self.kind):
+            schema = _schema.rewrite(
+                self.text, complexity, strict_mode=options["strict_mode"], any_order=options["any_order"]
+            )
+        return Prepared(self._replace(text=schema.text), schema.literals, [], schema.strings, schema.unenforced)
+
+
+class Prepared(NamedTuple):
+    source: Source
+    literals: list[str]
+    token_ids: list[str]
+    strings: StringRules | None = None
+    unenforced: tuple[Unenforced, ...] = ()
+
     def compile(self, compiler: xgrammar.GrammarCompiler) -> xgrammar.CompiledGrammar:
-        try:
-            compiled = getattr(compiler, _COMPILERS[self.kind])(self.text, **dict(self.options))
-        except (RuntimeError, UnicodeError) as error:
-            raise ValueError(f"{self.kind} does not compile: {_reason(error)}") from None
-        _endings.check(self.kind, compiled.grammar)
+        kind, text, options = self.source
+        with _explained(kind):
+            if self.strings:
+                ebnf = str(xgrammar.Grammar.from_json_schema(text, **dict(options)))
+                compiled = compiler.compile_grammar(self.strings.substitute(ebnf))
+            else:
+                compiled = getattr(compiler, _COMPILERS[kind])(text, **dict(options))
+        _endings.check(kind, compiled.grammar)
         return compiled
+
+
+@contextmanager
+def _explained(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, UnicodeError) as error:
+        raise ValueError(f"{kind} does not compile: {_reason(error)}") from None
 
 
 def _option(name: str, value: Any) -> Any:

@@ -2,18 +2,23 @@
 
 import xgrammar
 
-_SIZE = "_serving_kernels_vocab_size"
 
+class SizedMatcher(xgrammar.GrammarMatcher):
+    """A matcher that knows its vocabulary size, as do its forks."""
 
-def new_matcher(grammar: xgrammar.CompiledGrammar, vocab_size: int) -> xgrammar.GrammarMatcher:
-    matcher = xgrammar.GrammarMatcher(grammar)
-    setattr(matcher, _SIZE, vocab_size)
-    return matcher
+    def __init__(self, grammar: xgrammar.CompiledGrammar, vocab_size: int) -> None:
+        super().__init__(grammar)
+        self._vocab_size = vocab_size
+
+    def fork(self) -> "SizedMatcher":
+        forked = super().fork()  # always of xgrammar's own class
+        forked.__class__, forked._vocab_size = SizedMatcher, self._vocab_size
+        return forked
 
 
 def check_size(name: str, matcher: xgrammar.GrammarMatcher, vocab_size: int) -> None:
-    """The check is exact for a matcher from `new_matcher`. For any other, only the stop tokens can be checked."""
-    if (known := getattr(matcher, _SIZE, vocab_size)) != vocab_size:
-        raise ValueError(f"{name} was not made for the vocab_size of {vocab_size}, but for {known}")
+    """The check is exact for a `SizedMatcher`. For any other, only the stop tokens can be checked."""
+    if isinstance(matcher, SizedMatcher) and matcher._vocab_size != vocab_size:
+        raise ValueError(f"{name} was not made for the vocab_size of {vocab_size}, but for {matcher._vocab_size}")
     if (last := max(matcher.stop_token_ids, default=0)) >= vocab_size:
         raise ValueError(f"{name} was not made for the vocab_size of {vocab_size}: it stops at token {last}")

@@ -1,6 +1,7 @@
 import math
 import os
 import random
+import types
 
 import pytest
 import torch
@@ -340,7 +341,29 @@ def test_a_vocab_size_that_is_wrong_by_less_than_a_word_is_refused():
         GrammarBatch(1, 5).join(0, ours)
     with pytest.raises(ValueError, match=r"matchers\[1\] was not made for the vocab_size of 5"):
         GrammarLogitsProcessor([None, ours], 5)
+    with pytest.raises(ValueError, match="vocab_size of 5, but for 4"):
+        GrammarBatch(1, 5).join(0, ours.fork().fork())
+    info = xgrammar.TokenizerInfo([*"abc", "<eos>"], stop_token_ids=[EOS])
+    theirs = xgrammar.GrammarMatcher(xgrammar.GrammarCompiler(info).compile_regex("a"))
     with pytest.raises(ValueError, match="vocab_size of 3: it stops at token 3"):
-        GrammarBatch(1, 3).join(0, ours.fork())  # which the cache does not know
+        GrammarBatch(1, 3).join(0, theirs)
     with pytest.raises(ValueError, match="vocab_size of 40"):
-        GrammarBatch(1, 40).join(0, ours.fork())
+        GrammarBatch(1, 40).join(0, theirs)
+
+
+def test_time_rows_puts_the_slow_row_first(monkeypatch):
+    batch, clock = batch_of("a", None, "b", "c"), [0.0]
+    batch.accept(3, C)
+    batch.accept(3, EOS)
+    slow = batch.leave(2)
+    batch.join(2, slow)
+    fill = xgrammar.GrammarMatcher.fill_next_token_bitmask
+
+    def timed_fill(matcher, mask):
+        clock[0] += 8 if matcher is slow else 1
+        return fill(matcher, mask)
+
+    monkeypatch.setattr(xgrammar.GrammarMatcher, "fill_next_token_bitmask", timed_fill)
+    monkeypatch.setattr(_batch, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert list(batch.time_rows().items()) == [(2, 8), (0, 1)]
+    assert allowed(batch) == [[A], EVERYTHING, [B], EVERYTHING]

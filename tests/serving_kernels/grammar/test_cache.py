@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import xgrammar
 
-from serving_kernels.grammar import GrammarCache
+from serving_kernels.grammar import GrammarCache, UnenforcedKeywordWarning
 from tests.support import python, wait_until
 
 ASCII = [*map(chr, range(32, 127)), "\n"]
@@ -45,7 +45,7 @@ def grammars():
 
 @pytest.fixture
 def compiler(monkeypatch):
-    """xgrammar's compiler, which lists what it is given and can be held up on the regexes in `gates`."""
+    """xgrammar's compiler, which lists what it is given and can be held up on the texts in `gates`."""
 
     class Watched(xgrammar.GrammarCompiler):
         __hash__ = object.__hash__
@@ -61,6 +61,7 @@ def compiler(monkeypatch):
 
         def compile_json_schema(self, schema, **options):
             self.texts.append(schema)
+            assert schema not in self.gates or self.gates[schema].wait(PATIENCE)
             return super().compile_json_schema(schema, **options)
 
         def compile_grammar(self, ebnf, **options):
@@ -156,6 +157,7 @@ def test_the_key_has_the_tokenizer():
         ({"ebnf": 'root ::= "x"\nother ::= "y"'}, {"root_rule_name": "other"}, "y"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::serving_kernels.grammar.UnenforcedKeywordWarning")
 def test_the_key_has_each_option(grammars, grammar, option, text):
     assert matches(grammars.matcher(**grammar), text) != matches(grammars.matcher(**grammar, **option), text)
     assert grammars.stats()[:3] == (0, 2, 2)
@@ -249,6 +251,19 @@ def test_threads_that_ask_for_one_grammar_compile_it_once(compiler, regex):
     else:
         assert all(isinstance(request.exception(), ValueError) for request in requests)
         assert grammars.stats().entries == 0
+
+
+def test_a_thread_that_waits_for_a_compile_hears_of_unenforced_keywords(compiler):
+    grammars, schema = GrammarCache(tokenizer()), {"const": 1, "not": {}}
+    gate = compiler.gates['{"const": 1}'] = threading.Event()
+    with pytest.warns(UnenforcedKeywordWarning) as caught, ThreadPoolExecutor(3) as pool:  # noqa: PT031
+        requests = []
+        for action in ("error", "warn", "warn"):
+            requests.append(pool.submit(grammars.matcher, json_schema=schema, on_unenforced=action))
+            wait_until(lambda: sum(grammars.stats()[:2]) == len(requests))
+        gate.set()
+    assert (len(caught), len(compiler.texts)) == (2, 1)
+    assert [type(request.exception()) for request in requests] == [ValueError, type(None), type(None)]
 
 
 def test_a_slow_compile_holds_up_no_other_grammar(compiler):
@@ -364,6 +379,7 @@ def test_a_grammar_within_the_limits_compiles(grammars, grammar, text):
     [
         ({}, TypeError, "exactly one of .* not none"),
         ({"regex": "a", "ebnf": "b"}, TypeError, "not regex and ebnf"),
+        ({"regex": "a", "on_unenforced": True}, ValueError, "on_unenforced is True but must be 'warn' or"),
         ({"regex": b"a"}, TypeError, "regex is bytes"),
         ({"json_schema": [1]}, TypeError, "json_schema is list"),
         ({"json_schema": {"enum": {1}}}, TypeError, "json_schema is not JSON"),
@@ -388,6 +404,8 @@ def test_bad_requests(grammars, arguments, error, message):
         ({"vocab_size": 5}, ValueError, "vocab_size is 5 but the TokenizerInfo was made for 3"),
         ({"tokenizer": xgrammar.TokenizerInfo(["a"])}, ValueError, "no stop token"),
         ({"max_entries": -1}, ValueError, "max_entries is -1"),
+        ({"max_complexity": 0}, ValueError, "max_complexity is 0"),
+        ({"compile_timeout": 0}, ValueError, "compile_timeout is 0"),
         ({"max_bytes": 1e6}, TypeError, "max_bytes is float"),
     ],
 )

@@ -1,5 +1,6 @@
 import math
 import re
+import types
 
 import pytest
 import torch
@@ -139,3 +140,22 @@ def test_earlier_bans_stay():
 def test_bad_settings(arguments, error, message):
     with pytest.raises(error, match=message):
         GrammarLogitsProcessor(**{"matchers": [None], "vocab_size": 5} | arguments)
+
+
+def test_a_with_block_reports_that_paged_generation_ignored_the_processor(monkeypatch):
+    def generate_batch(self, inputs, **_):  # the real one sizes its cache from the machine's free memory
+        return {"req_0": types.SimpleNamespace(prompt_ids=inputs[0], generated_tokens=[B, EOS])}
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate_batch", generate_batch)
+    with pytest.raises(RuntimeError, match=r"never called.*paged"), processor_of("a") as processor:
+        generate(processor, 1, cache_implementation="paged")
+    with processor_of("a") as processor:
+        assert texts(generate(processor, 1)) == ["a<eos>"]
+
+
+def test_a_processor_that_was_never_called_warns_when_it_is_freed():
+    used, unused, free = processor_of("a"), processor_of("a"), processor_of(None)
+    allowed(used, [])
+    with pytest.warns(RuntimeWarning, match=r"never called.*paged") as caught:
+        del used, unused, free
+    assert [each.filename for each in caught] == [__file__]
