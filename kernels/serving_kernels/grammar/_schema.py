@@ -112,7 +112,7 @@ class _Rewriter:
                 keywords.report(keyword, "it is supported only with a single schema")
                 return None
         facts = [self._document.facts(*branch) for branch in branches]
-        types = frozenset().union(*(branch.types for branch in facts))
+        types = frozenset().union(*(branch.types for branch in facts)) or ALL_TYPES
         if types <= declared_types(keywords.schema):
             keywords.take("type")
         elif types == ALL_TYPES:  # the branches only refine the schema around them, so that one is worth more
