@@ -20,7 +20,7 @@ _NOT_COMPARED = (
 
 _REWRITES = {
     # A result's first line is its verdict. The rest says where it ran and how long it took.
-    r"(?ms)^((?:Check|Timings|Sweep|Trace|Assembly|Assembly diff|Tuner|Graphs) of [^\n]*).*": r"\1",
+    r"(?ms)^((?:Check|Timings|Sweep|Trace|Assembly|Assembly diff|Tuner|Graphs|Profile|Comparison) of [^\n]*).*": r"\1",
     # Without a GPU, a check's verdict also lists what was only compiled.
     r"(?m)^(Check of .*: no mismatch) in .*": r"\1",
     # Its text holds random ids.
