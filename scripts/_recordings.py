@@ -40,7 +40,8 @@ def matches(op: wb.Op) -> bool:
     """Whether the op's shipped table, recorded sweeps and recorded benchmarks all carry the hashes of its source."""
     current = {part: part_hash(op, part) for part in parts(op)}
     stamps = [run["sources"] for run in _table(op)["runs"].values()] + [sweep.sources for sweep in _sweeps(op)]
-    if any(result.chain and result.producer != producer_of(op) for result in [*_sweeps(op), *_benches(op)]):
+    results: list[wb.Sweep | wb.Bench] = [*_sweeps(op), *_benches(op)]
+    if any(result.chain and result.producer != producer_of(op) for result in results):
         return False
     return all(stamp.items() <= current.items() for stamp in stamps) and not any(map(outdated_cases, _benches(op)))
 

@@ -4,7 +4,19 @@ from types import MappingProxyType as _ReadOnly
 
 from .builtin_ops import BuiltinOps as _BuiltinOps
 from .checking import CheckReport, Mismatch, assert_close
-from .commands import adopt, assembly, audit, bench, check, compare_generations, compare_graphs, sweep, trace
+from .commands import (
+    adopt,
+    assembly,
+    audit,
+    bench,
+    check,
+    compare_generations,
+    compare_graphs,
+    compare_revisions,
+    profile,
+    sweep,
+    trace,
+)
 from .declaring import Impl, Op, Unsupported, grid, op
 from .disassembly import Assembly
 from .graph_bench import GenerationComparison, GraphComparison
@@ -13,9 +25,11 @@ from .model_shapes import read_model
 from .notebook import load_ipython_extension
 from .notebook import register_in_running_shell as _register_magics
 from .panels import tuner
+from .profiling import Profile
+from .recorded_calls import Calls, record_calls
 from .stepping import Trace
 from .storage import load
-from .timing import Bench, count_launches
+from .timing import Bench, Comparison, count_launches
 from .tuning import Audit, Sweep, SweepFailed
 from .views import show_source
 
@@ -29,12 +43,15 @@ __all__ = [
     "Assembly",
     "Audit",
     "Bench",
+    "Calls",
     "CheckReport",
+    "Comparison",
     "GenerationComparison",
     "GraphComparison",
     "Impl",
     "Mismatch",
     "Op",
+    "Profile",
     "Sweep",
     "SweepFailed",
     "Trace",
@@ -47,6 +64,7 @@ __all__ = [
     "check",
     "compare_generations",
     "compare_graphs",
+    "compare_revisions",
     "count_launches",
     "grid",
     "load",
@@ -54,7 +72,9 @@ __all__ = [
     "models",
     "op",
     "ops",
+    "profile",
     "read_model",
+    "record_calls",
     "show_source",
     "sweep",
     "trace",

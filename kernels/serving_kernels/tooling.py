@@ -26,6 +26,7 @@ from .runtime.torch_private import (
     TorchDispatchMode,
     copy_each,
     int8_product,
+    remove_library,
     scaled_product,
     spin_gpu,
     version_counter,

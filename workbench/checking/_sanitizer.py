@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import torch
 
 from serving_kernels.runtime import NoGpuError
 
+from ..common import toolkit_program
 from ..declaring import Case, Config, Unsupported, plain
 from ..isolation import Settings, dumps, loads
 from ._checker import Checker
@@ -23,8 +23,7 @@ _RUN_MARKER = "workbench runs "
 
 
 def find_sanitizer() -> str | None:
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
-    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    return toolkit_program("compute-sanitizer")
 
 
 def require_sanitizer(tool: str) -> str:

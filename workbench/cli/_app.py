@@ -14,13 +14,29 @@ from serving_kernels.runtime import NoGpuError
 from .. import commands
 from ..builtin_ops import BuiltinOps
 from ..checking import Mismatch
-from ..declaring import label
+from ..declaring import find_op_folder, label
+from ..profiling import require_profiler
 from ..scaffolding import create, next_steps, plan_for
 from ..storage import load, save
 from ..timing import Bench
 from ..tuning import SweepFailed, import_ray
 from . import _doctor, _lab
-from ._options import Cases, ImplNames, JsonPath, Models, OpNames, OpsFile, assignments, selected_ops, selections
+from ._options import (
+    Cache,
+    Cases,
+    Chain,
+    Configs,
+    ImplNames,
+    JsonPath,
+    Models,
+    OpNames,
+    OpsFile,
+    TensorsFile,
+    given,
+    one_config,
+    selected_ops,
+    selections,
+)
 
 _folder = functools.partial(typer.Option, "--dir", file_okay=False)
 _input_file = functools.partial(typer.Option, exists=True, dir_okay=False)
@@ -83,16 +99,13 @@ def check(
     case: Cases = None,
     model: Models = None,
     file: OpsFile = None,
-    config: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Override the incumbent.")] = None,
-    tensors: Annotated[Path | None, _input_file(help="Arguments saved as safetensors.")] = None,
+    config: Configs = None,
+    tensors: TensorsFile = None,
     sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run under compute-sanitizer.")] = False,
     tool: Annotated[str, typer.Option(help="The sanitizer's tool.")] = "memcheck",
 ) -> None:
     """Compare implementations with their reference."""
-    settings = assignments(config)
-    if several := [name for name, values in settings.items() if len(values) > 1]:
-        raise ValueError(f"--config gives {several[0]} several values, but a check takes one")
-    chosen = {name: values[0] for name, values in settings.items()}
+    chosen = one_config(config)
     is_wrong = has_error = False
     for op, targets, narrow in (selected := selections(ops, file, impl, case, model)):
         try:
@@ -120,7 +133,9 @@ def bench(
     file: OpsFile = None,
     json: JsonPath = None,
     peers: Annotated[bool, typer.Option(help="Time torch and the installed peers too.")] = True,
-    cache: Annotated[str | None, typer.Option(help="cold or warm, in place of the op's own.")] = None,
+    cache: Cache = None,
+    chain: Chain = None,
+    tensors: TensorsFile = None,
     against: Annotated[Path | None, _input_file(help="Fail if slower than these saved results.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The slowdown that --against allows.")] = 0.05,
     plot: Annotated[Path | None, _output_file(help="Write the figures to this HTML file.")] = None,
@@ -135,7 +150,9 @@ def bench(
             raise ValueError(f"{against} has no timings of {', '.join(missing)}; name the ops that it has")
     results = []
     for _, targets, narrow in chosen:
-        results.append(commands.bench(*targets, peers=peers, cache=cache, **narrow))
+        results.append(
+            commands.bench(*targets, peers=peers, cache=cache, **given(chain=chain, tensors=tensors), **narrow)
+        )
         print(results[-1], end="\n\n", flush=True)
         if json:
             save(results, json)
@@ -167,6 +184,9 @@ def sweep(
     store: Annotated[Path | None, _output_file(help="The file to keep results in and resume from.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure everything again.")] = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the cases over this Ray cluster.")] = None,
+    cache: Cache = None,
+    chain: Chain = None,
+    tensors: TensorsFile = None,
 ) -> None:
     """Find the fastest correct config for each case. --case also narrows a config parameter."""
     chosen = selections(ops, file, impl, case, model, configs=True)
@@ -175,6 +195,7 @@ def sweep(
     elif (export or export_to) and not torch.cuda.is_available():
         raise NoGpuError("a table needs timings, which need a GPU")
     options: dict[str, Any] = {"budget": budget, "timeout": timeout, "store": store, "fresh": fresh, "ray": bool(ray)}
+    options |= given(cache=cache, chain=chain, tensors=tensors)
     results = []
     for _, targets, narrow in chosen:
         results.append(commands.sweep(*targets, **options, **narrow))
@@ -183,6 +204,53 @@ def sweep(
             save(results, json)
         if export or export_to:
             print(f"Wrote {results[-1].export(export_to)}", flush=True)
+
+
+@app.command()
+def profile(
+    op: Annotated[str, typer.Argument(metavar="OP", help="Built in, written here by `new`, or declared in --file.")],
+    impl: ImplNames = None,
+    case: Cases = None,
+    model: Models = None,
+    file: OpsFile = None,
+    json: JsonPath = None,
+    config: Configs = None,
+    cache: Cache = None,
+    tensors: TensorsFile = None,
+) -> None:
+    """Run the first case under Nsight Compute, and say what bounds each kernel."""
+    ((_, targets, narrow),) = selections([op], file, impl, case, model)
+    require_profiler()
+    results = []
+    for target in targets:
+        results.append(
+            commands.profile(target, config=one_config(config), cache=cache, **given(tensors=tensors), **narrow)
+        )
+        print(results[-1], end="\n\n", flush=True)
+        if json:
+            save(results, json)
+
+
+@app.command()
+def compare(
+    op: Annotated[str, typer.Argument(metavar="OP", help="Built in, written here by `new`, or declared in --file.")],
+    before: Annotated[str, typer.Argument(help="A git revision, such as main.")],
+    after: Annotated[str | None, typer.Argument(help="Another revision. By default, the working tree.")] = None,
+    impl: ImplNames = None,
+    case: Cases = None,
+    model: Models = None,
+    file: OpsFile = None,
+    cache: Cache = None,
+    chain: Chain = None,
+    tensors: TensorsFile = None,
+) -> None:
+    """Time two git revisions of an op, taking turns in one run, and print a Markdown table for a pull request."""
+    ((_, targets, narrow),) = selections([op], file, impl, case, model)
+    file = file or (None if op in list(BuiltinOps()) else find_op_folder(op))
+    options = given(cache=cache, chain=chain, tensors=tensors)
+    print(
+        commands.compare_revisions(*targets, before=before, after=after, file=file, **options, **narrow).to_markdown()
+    )
 
 
 @app.command()

@@ -14,6 +14,7 @@ from ..builtin_ops import BuiltinOps
 from ..checking import find_sanitizer
 from ..common import DEFAULT_ARCH, this_arch, version_of
 from ..declaring import make_inputs
+from ..profiling import HOW_TO_INSTALL, require_profiler
 
 _PEER_PACKAGES = {"sgl_kernel": "sglang-kernel"}
 _REINSTALL = "install the workbench again with its dependencies"
@@ -116,5 +117,6 @@ def capabilities() -> Iterator[Capability]:
     yield _attempt("kernel cache", _cache, "set SERVING_KERNELS_CACHE to a folder that can be written")
     yield _attempt("JupyterLab", lambda: importlib.metadata.version("jupyterlab"), "pip install jupyterlab")
     yield _attempt("compute-sanitizer", _sanitizer, "install the CUDA toolkit, and set CUDA_HOME")
+    yield _attempt("profile", require_profiler, f"on a machine with a GPU, {HOW_TO_INSTALL}")
     yield _attempt("sweeps on Ray", lambda: importlib.metadata.version("ray"), "pip install ray")
     yield from _peers()

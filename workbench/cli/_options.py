@@ -25,6 +25,17 @@ Models = Annotated[
 OpsFile = Annotated[
     Path | None, typer.Option("--file", exists=True, help="Take the ops from this Python file or op's folder.")
 ]
+TensorsFile = Annotated[
+    Path | None, typer.Option("--tensors", exists=True, dir_okay=False, help="Recorded calls, or saved arguments.")
+]
+Configs = Annotated[Strings, typer.Option("--config", metavar="NAME=VALUE", help="Override the incumbent.")]
+Cache = Annotated[str | None, typer.Option("--cache", help="cold or warm, in place of the op's own.")]
+Chain = Annotated[
+    bool | None,
+    typer.Option(
+        "--chain/--back-to-back", help="The time that counts. By default the chain's, unless --cache is given."
+    ),
+]
 JsonPath = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Save the results here.")]
 
 
@@ -36,6 +47,18 @@ def assignments(texts: Strings) -> dict[str, list[Any]]:
             raise ValueError(f"{text!r} must look like NAME=VALUE, such as tokens=64 or tokens=1,64")
         values.setdefault(name.strip(), []).extend(_literal(item.strip()) for item in listed.split(","))
     return values
+
+
+def one_config(texts: Strings) -> dict[str, Any]:
+    settings = assignments(texts)
+    if several := [name for name, values in settings.items() if len(values) > 1]:
+        raise ValueError(f"--config gives {several[0]} several values, but this command takes one")
+    return {name: values[0] for name, values in settings.items()}
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Leave out the options that were not given, since an op may have a case parameter of the same name."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _literal(text: str) -> Any:

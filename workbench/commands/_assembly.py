@@ -44,7 +44,7 @@ def assembly(
     if isinstance(target, Op):
         target = only_impl(target)
     if isinstance(target, Impl) and not args:
-        _move_config(target, case, config)
+        move_config(target, case, config)
         target = only_impl(with_tensors([target], case.pop("tensors", None), case)[0])
         first_case = cases_to_check(target.op, case)[0]
         return assemble(target, first_case, config, arch, functools.partial(_autotuned, target, first_case, config))
@@ -73,7 +73,7 @@ def _name(launcher: Callable[..., Any]) -> str:
     return getattr(launcher, "__name__", type(launcher).__name__)
 
 
-def _move_config(impl: Impl, keywords: dict[str, Any], config: Config) -> None:
+def move_config(impl: Impl, keywords: dict[str, Any], config: Config) -> None:
     """Move the keywords that are config parameters into `config`."""
     parameters = inspect.signature(impl.function).parameters
     not_config = {*parameters_of(impl.op.cases), *inspect.signature(impl.op.reference).parameters, "model"}

@@ -13,6 +13,7 @@ from ..model_shapes import cases_of
 from ..storage import record, recorded_bench
 from ..timing import ROUNDS, Bench, run_bench
 from ..views import progress_bar
+from ._tensors import Tensors, with_tensors
 
 
 def bench(
@@ -22,20 +23,21 @@ def bench(
     rounds: int = ROUNDS,
     isolate: bool = True,
     chain: bool | None = None,
+    tensors: Tensors = None,
     **case: Any,
 ) -> Bench:
     """Check implementations, then time them beside torch, the installed peers and the floor.
 
     Other keywords narrow the cases. Without a GPU nothing is run: the result is the recorded one, or empty.
 
-    model: as in `check`.
+    model, tensors: as in `check`.
     peers: False leaves the peers out, and the ratios are then to the first target.
     chain: whether the time in a chain counts, which is what a call adds between its producer and a consumer. If not,
         the time of calls back to back counts. Both are measured. The default is True, unless `cache` is given.
     cache: "cold" or "warm", in place of the op's own. Both are measured; this one counts.
     isolate: False runs in this process, where a bad kernel can break the CUDA context.
     """
-    impls = resolve(targets)
+    impls = resolve(with_tensors(targets, tensors, case))
     op = impls[0].op
     impls += [impl for impl in op if peers and impl.is_peer and impl.name not in {named.name for named in impls}]
     cache, chain = chosen_method(op, cache, chain, case)

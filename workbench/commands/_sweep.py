@@ -15,6 +15,7 @@ from ..storage import record, recorded_sweep
 from ..tuning import Audit, CustomTimer, Store, Sweep, SweepSettings, default_store, run_audit, run_sweep
 from ..views import progress_bar
 from ._bench import chosen_method
+from ._tensors import Tensors, with_tensors
 
 PathLike = str | os.PathLike[str]
 
@@ -31,6 +32,7 @@ def sweep(
     timer: CustomTimer | None = None,
     ray: bool | Literal["gpu", "cpu"] = False,
     chain: bool | None = None,
+    tensors: Tensors = None,
     **narrow: Any,
 ) -> Sweep:
     """Check and time every config on every case, in a worker process. Raises `SweepFailed` if none is right.
@@ -38,7 +40,7 @@ def sweep(
     Other keywords narrow the cases, or replace the values swept for a config parameter. Without a GPU
     every config is still checked and compiled.
 
-    model: as in `check`.
+    model, tensors: as in `check`.
     chain, cache: the time that ranks the configs, as in `bench`.
     where: takes case and config parameters by name, and says whether to try the config.
     budget: seconds for the search. Re-measuring the shortlist and checking the winners take extra time.
@@ -51,7 +53,7 @@ def sweep(
         has any or can scale up to any. "gpu" waits for one in any case, and "cpu" never asks for one.
     """
     cache, chain = chosen_method(resolve(targets)[0].op, cache, chain, narrow)
-    impls = impls_to_tune(targets, narrow)
+    impls = impls_to_tune(with_tensors(targets, tensors, narrow), narrow)
     op = impls[0].op
     cases = cases_of(op, [], narrow)
     require_seconds(timeout=timeout, budget=1 if budget is None else budget)

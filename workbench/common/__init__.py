@@ -1,7 +1,7 @@
 """What every layer uses: nested tensors, the machine, graph capture, statistics and the base classes of results."""
 
 from ._capture import capture, keep_gpu_busy, side_stream
-from ._machine import DEFAULT_ARCH, Machine, this_arch, this_machine, version_of
+from ._machine import DEFAULT_ARCH, Machine, this_arch, this_machine, toolkit_program, version_of
 from ._memory import is_out_of_memory, says_out_of_memory
 from ._progress import Progress
 from ._results import Displayable, Savable, dispatch, handles, live_view

@@ -3,7 +3,10 @@
 import contextlib
 import datetime
 import importlib.metadata
+import os
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -49,3 +52,9 @@ def version_of(module: str) -> str:
         return str(version)
     names = importlib.metadata.packages_distributions().get(package.__name__)
     return importlib.metadata.version(names[0]) if names else "unknown"
+
+
+def toolkit_program(name: str) -> str | None:
+    """The path of one of the CUDA toolkit's programs, if it is installed."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
+    return shutil.which(name) or shutil.which(name, path=toolkit)

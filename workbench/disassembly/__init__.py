@@ -3,4 +3,4 @@
 from ._assembly import Assembly, AssemblyDiff
 from ._compile import assemble, read_assembly
 from ._diff import Change, KernelDiff
-from ._result import Kernel, Line
+from ._result import Kernel, Line, opcode

@@ -29,9 +29,10 @@ def read_kernel(compiled: Compiled) -> Kernel:
         add("ptx", text, stacks[number])
     for text, stack in _ir.operations(listing.ttgir):
         add("ir", text, stack)
-    sass_listing = []
+    sass_listing, located = [], []
     for text, ptx_line, labels in disassembly.instructions:
         file, number = add("sass", text, stacks.get(ptx_line, []))
+        located.append((text, file, number))
         sass_listing += [f"{label}:" for label in labels]
         sass_listing.append(f"    {text:<64} // {file}:{number}" if file else f"    {text}")
 
@@ -58,4 +59,5 @@ def read_kernel(compiled: Compiled) -> Kernel:
         ttgir=_ir.without_folders(listing.ttgir, files),
         ptx=_ptx.without_folders(listing.ptx, files),
         sass="\n".join(sass_listing),
+        _instructions=tuple(located),
     )

@@ -46,3 +46,5 @@ class Kernel:
     ttgir: str = field(repr=False)
     ptx: str = field(repr=False)
     sass: str = field(repr=False)
+    # Each SASS instruction in order, with its file and line.
+    _instructions: tuple[tuple[str, str, int], ...] = field(default=(), repr=False, compare=False)

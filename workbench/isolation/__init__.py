@@ -3,5 +3,6 @@
 from ._compile_pool import CompilePool
 from ._gpu_lock import Cancelled, cancellation, gpu_lock, yield_gpu_lock
 from ._pickling import dumps, loads
+from ._revision import Revision, repository_of
 from ._settings import Settings
-from ._worker import AnyWorker, Worker, WorkerKilled, WorkerLost, make_worker
+from ._worker import AnyWorker, Worker, WorkerKilled, WorkerLost, discard_idle_worker, make_worker

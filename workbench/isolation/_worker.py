@@ -115,6 +115,11 @@ def _take_idle() -> _Process | None:
     return None
 
 
+def discard_idle_worker() -> None:
+    while _idle:
+        _idle.pop().kill()
+
+
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """Holds a copy of `target` in another process. If that process is lost, the next call starts a new one.
 

@@ -12,6 +12,7 @@ from serving_kernels.tooling import TABLE_FORMAT, read_document, write_atomicall
 
 from ..common import Savable, handles
 from ..graph_bench import GenerationComparison, GraphComparison
+from ..profiling import Profile
 from ..timing import Bench
 from ..tuning import Sweep, is_store_line
 from ._validation import validated
@@ -19,14 +20,20 @@ from ._validation import validated
 FORMAT = "kernel-workbench/results"
 VERSION = 2  # version 1 lacks the fields on chains and arithmetic, whose defaults describe it
 
-KINDS = {Bench: "bench", Sweep: "sweep", GraphComparison: "graphs", GenerationComparison: "generations"}
+KINDS = {
+    Bench: "bench",
+    Sweep: "sweep",
+    GraphComparison: "graphs",
+    GenerationComparison: "generations",
+    Profile: "profile",
+}
 
 
 def save(results: Sequence[Savable], path: str | os.PathLike[str]) -> None:
     rows = [{"kind": KINDS[type(result)], **dataclasses.asdict(result)} for result in results]
     text = json.dumps({"format": FORMAT, "version": VERSION, "results": rows}, separators=(",", ":"))
     # A line for each timing or trial, so that a diff of two runs can be read.
-    text = re.sub(r'(?={"(?:impl|phase|variant)":)', "\n", text)
+    text = re.sub(r'(?={"(?:impl|phase|variant|file)":)', "\n", text)
     _require_no_other_format(target := Path(path).expanduser())
     write_atomically(target, text.encode() + b"\n")
 

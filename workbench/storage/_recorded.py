@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..common import Savable
 from ..declaring import Case, Impl, Op, fingerprint, label, plain, producer_of, source_of, timed_source
 from ..graph_bench import GenerationComparison, GraphComparison
+from ..profiling import Profile
 from ..timing import Bench
 from ..tuning import Sweep
 from ._files import KINDS, load
@@ -26,13 +27,17 @@ def record_comparison(result: GraphComparison | GenerationComparison) -> None:
     _record(result, "_".join(re.findall(r"\w+", result.name))[:40], result.name, result.source)
 
 
+def record_profile(result: Profile) -> None:
+    _record(result, result.op, result.impl, label(result.case), label(result.config), result.cache)
+
+
 def _record(result: Savable, stem: str, *subject: Any) -> None:
     """Save into the folder that `$WORKBENCH_RECORD` names, if it is set. A hash of `subject` ends the file name."""
     if folder := os.environ.get("WORKBENCH_RECORD"):
         result.save(Path(folder) / f"{stem}-{KINDS[type(result)]}-{fingerprint(*subject)[:6]}.json")
 
 
-def _recordings(kind: type[Any], **fields: str) -> Iterator[Any]:
+def _recordings(kind: type[Any], **fields: Any) -> Iterator[Any]:
     """Yield the recordings of this type that have these field values."""
     for folder in (Path("recorded"), Path(__file__).parents[1] / "recorded"):
         for path in sorted(folder.glob("*.json")):
@@ -103,3 +108,10 @@ def recorded_comparison(empty: Comparison) -> Comparison:
     """Return the recording with the same name and source as `empty`, or else `empty` itself."""
     recording = next(_recordings(type(empty), name=empty.name, source=empty.source), None)
     return empty if recording is None else replace(recording, recorded=True)
+
+
+def recorded_profile(empty: Profile) -> Profile:
+    """Return the recording with the same source, case and cache as `empty` and with its config, or else `empty`."""
+    fields = {name: getattr(empty, name) for name in ("op", "impl", "source", "case", "cache")}
+    alike = (found for found in _recordings(Profile, **fields) if empty.config.items() <= found.config.items())
+    return next((replace(found, recorded=True) for found in alike), empty)

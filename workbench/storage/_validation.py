@@ -10,6 +10,7 @@ from serving_kernels.tooling import PHASES
 
 from ..declaring import label
 from ..graph_bench import GenerationComparison, GraphComparison
+from ..profiling import UNITS, Profile
 from ..timing import Bench, Floors
 from ..tuning import Sweep
 
@@ -118,8 +119,20 @@ def _check_generations(result: GenerationComparison) -> None:
             _require_times(f"a round of timings[{position}].waits", waits, len(counts))
 
 
+def _check_profile(profile: Profile) -> None:
+    for position, kernel in enumerate(profile.kernels):
+        place = f"kernels[{position}]"
+        _require_times(f"{place}.us", [kernel.us])
+        if kernel.throughput.keys() != set(UNITS) or not all(0 <= n < math.inf for n in kernel.throughput.values()):
+            raise ValueError(f"{place}.throughput must have a percentage for each of: {', '.join(UNITS)}")
+        for waste, total in (("wasted_sectors", "global_sectors"), ("wasted_wavefronts", "shared_wavefronts")):
+            if not 0 <= sum(getattr(line, waste) for line in kernel.lines) <= getattr(kernel, total):
+                raise ValueError(f"{place}.{total} is less than its lines' {waste}")
+
+
 _CHECKS: dict[type, Callable[[Any], None]] = {
     Bench: _check_bench,
+    Profile: _check_profile,
     Sweep: _check_sweep,
     GraphComparison: _check_graphs,
     GenerationComparison: _check_generations,

@@ -9,7 +9,6 @@ from typing import Any
 from ..common import (
     DataFrame,
     Machine,
-    Ratio,
     Savable,
     data_frame,
     dispatch,
@@ -19,6 +18,7 @@ from ..common import (
     with_parameters,
 )
 from ..declaring import label
+from ._comparison import Change, Comparison, widened
 from ._floors import Floors
 
 # Within this factor of the floor, tuning has nothing left to find.
@@ -66,17 +66,6 @@ class Timing:
     chain: list[float] = field(default_factory=list)
     flops: int = 0
     arithmetic: str = ""
-
-
-@dataclass(frozen=True)
-class Change:
-    """A timing that differs between two benchmarks. `ratio` is the old time divided by the new."""
-
-    impl: str
-    case: dict[str, Any]
-    old_us: float
-    new_us: float
-    ratio: Ratio
 
 
 @dataclass(frozen=True, repr=False)
@@ -160,6 +149,43 @@ class Bench(Savable):
 
     def regressions(self, old: "Bench", tolerance: float = 0.05) -> list[Change]:
         """List the timings that are more than `tolerance` slower than in `old`, with 95% confidence."""
+        pairs, lost = self._pairs(old)
+        for timing in lost:
+            raise ValueError(f"{timing.impl} was timed at {label(timing.case)} in the old results, but is now left out")
+        alike = self._timed_like(old)
+        changes = [alike._change(*pair) for pair in self._own(pairs)]
+        return [change for change in changes if change.ratio.high < 1 / (1 + tolerance)]
+
+    def compare(self, old: "Bench") -> Comparison:
+        """Compare the op's own implementations with their times in an earlier benchmark on the same GPU model.
+
+        Separate runs differ by more than their samples show. So each interval is widened by as much as the case's
+        peers, or without peers an empty kernel, changed between the runs.
+        """
+        pairs, lost = (replace(self, recorded=False) if getattr(old, "recorded", False) else self)._pairs(old)
+        alike, changes = self._timed_like(old), []
+        for before, after in self._own(pairs):
+            change = alike._change(before, after)
+            changes.append(replace(change, ratio=widened(change.ratio, alike._drift(old, pairs, after.case))))
+        notes = ["These are two separate runs, so the intervals also allow for how much unchanged kernels differed."]
+        notes += ["Both are recordings from a GPU, and nothing was timed here."] * self.recorded
+        notes += [f"{t.impl} is now left out at {label(t.case)}." for t in lost]
+        compared = [after for _, after in pairs]
+        new = dict.fromkeys(t.impl for t in self.timings if t not in compared and not self._is_peer(t.impl))
+        notes += [f"The old results lack {name} on some cases, which are not shown." for name in new]
+        if alike.chain != self.chain:
+            notes.append("The old results have no times in the same chain, so both sides are timed back to back.")
+        if old.machine.versions != self.machine.versions:
+            notes.append(f"The old results are from {old.machine}.")
+        return Comparison(self.op, self.machine, alike.method, "before", "after", changes, notes)
+
+    def _is_peer(self, name: str) -> bool:
+        return any(candidate.name == name and candidate.is_peer for candidate in self.entrants)
+
+    def _pairs(self, old: "Bench") -> tuple[list[tuple[Timing, Timing]], list[Timing]]:
+        """The old and new timings that match, and the old ones of our own that this run tried but left out."""
+        if not isinstance(old, Bench):
+            raise TypeError(f"old is {type(old).__name__} but must be a benchmark, such as wb.load(path)[0]")
         if self.recorded or not self.timings:
             raise ValueError("nothing was timed in this run, so there is nothing to compare")
         for what, before, now in (("op", old.op, self.op), ("GPU", old.machine.card, self.machine.card)):
@@ -168,14 +194,22 @@ class Bench(Savable):
         earlier, current = ({(t.impl, label(t.case)): t for t in bench.timings} for bench in (old, self))
         own = {candidate.name for candidate in self.entrants if not candidate.is_peer}
         cases = {case for _, case in current}
-        for name, case in earlier.keys() - current.keys():
-            if name in own and case in cases:
-                raise ValueError(f"{name} was timed at {case} in the old results, but is now left out")
-        alike = self._timed_like(old)
-        changes = [alike._change(earlier[key], t) for key, t in current.items() if t.impl in own and key in earlier]
-        if not changes:
+        lost = [t for key, t in earlier.items() if key not in current and t.impl in own and key[1] in cases]
+        return [(earlier[key], timing) for key, timing in current.items() if key in earlier], lost
+
+    def _own(self, pairs: list[tuple[Timing, Timing]]) -> list[tuple[Timing, Timing]]:
+        if not (own := [pair for pair in pairs if not self._is_peer(pair[1].impl)]):
             raise ValueError(f"the old results for {self.op} share no implementation and case with these")
-        return [change for change in changes if change.ratio.high < 1 / (1 + tolerance)]
+        return own
+
+    def _drift(self, old: "Bench", pairs: list[tuple[Timing, Timing]], case: dict[str, Any]) -> float:
+        """The ratio between the runs of kernels that did not change. torch.compile may choose others each time."""
+        versions = {(c.name, c.source) for c in old.entrants} & {(c.name, c.source) for c in self.entrants if c.is_peer}
+        same = {name for name, _ in versions} - {"torch.compile"}
+        ratios = [self._us(a) / self._us(b) for a, b in pairs if b.impl in same and b.case == case]
+        assert old.floors is not None
+        assert self.floors is not None
+        return statistics.median(ratios) if ratios else old.floors.launch_us / self.floors.launch_us
 
     def _timed_like(self, old: "Bench") -> "Bench":
         """This benchmark, judged by its back-to-back times unless `old` has times in the same chain."""

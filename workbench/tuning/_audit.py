@@ -12,6 +12,7 @@ from ..checking import run_check
 from ..common import Displayable, Machine, Progress, group_by, is_out_of_memory, says_out_of_memory, this_machine
 from ..declaring import Case, Impl, Op, distinct, is_source_of, label, narrowed, plain
 from ..isolation import WorkerKilled
+from ..recorded_calls import declared_case
 from ._result import Sweep, SweepFailed
 from ._searcher import SweepSettings
 from ._sweep import default_store, run_sweep
@@ -89,7 +90,7 @@ def _resolve_entry(op: Op, entry: Entry, raw: dict[str, Any], chain: bool) -> _T
     swept = raw.get("swept", None if op.table_case else entry.case)
     if not isinstance(swept, dict):
         raise ValueError("it does not say which case it was swept on")
-    return _TableEntry(entry, impl, narrowed(op.cases, op.checks, swept)[0], chain)
+    return _TableEntry(entry, impl, narrowed(op.cases, op.checks, declared_case(op, swept))[0], chain)
 
 
 def _was_timed_in_a_chain(document: dict[str, Any], raw: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from serving_kernels import runtime
 
 from ..common import Sampler, interleaved
 from ..declaring import Case, Config, Impl, plain
+from ..recorded_calls import declared_case
 from ..timing import GraphTimer, Timer
 
 # Takes a call without arguments and its config, and returns microseconds.
@@ -30,7 +31,7 @@ class SweepTimer(Timer):
         return str(torch.cuda.get_device_properties().uuid) if torch.cuda.is_available() else None
 
     def table_case(self, case: Case) -> Case:
-        return plain(self.op.table_case(**self.inputs(case)) if self.op.table_case else case)
+        return plain(self.op.table_case(**self.inputs(case)) if self.op.table_case else declared_case(self.op, case))
 
     def release_case(self) -> None:
         self._graph_timer = self._reference = None

@@ -1,5 +1,6 @@
-"""A headline, tables and notes, as plain text or as HTML. All text is escaped here."""
+"""A headline, tables and notes, as plain text, HTML or Markdown. All text is escaped here."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from html import escape
@@ -29,6 +30,25 @@ class Page:
     def html(self) -> str:
         blocks = [_html_text(block) if isinstance(block, str) else _html_table(block) for block in self.blocks if block]
         return f"<div><b>{escape(self.headline)}</b>{''.join(blocks)}</div>"
+
+    def markdown(self) -> str:
+        blocks = [_markdown_text(b) if isinstance(b, str) else _markdown_table(b) for b in self.blocks if b]
+        return "\n\n".join([f"**{_markdown_text(self.headline)}**", *blocks]) + "\n"
+
+
+def _markdown_text(text: str) -> str:
+    # An underscore inside a word needs no escape.
+    return re.sub(r"[\\`*|<>\[\]~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _markdown_table(rows: Table) -> str:
+    rule = ["---:" if _is_numeric(rows, column) else "---" for column in rows[0]]
+    lines: list[Iterable[str]] = [
+        map(_markdown_text, rows[0]),
+        rule,
+        *(map(_markdown_text, row.values()) for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _html_text(text: str) -> str:

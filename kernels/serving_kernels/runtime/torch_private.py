@@ -51,3 +51,8 @@ def is_tracing(values: Iterable[object]) -> bool:
 def is_functional_on_cpu(value: object) -> bool:
     """Whether this is a CPU tensor as `torch.func.functionalize` wraps it."""
     return type(value) is torch.Tensor and value.is_cpu and torch._is_functional_tensor(value)
+
+
+def remove_library(library: torch.library.Library) -> None:
+    """Undo the library's registrations, so that its ops can be defined again."""
+    library._destroy()
