@@ -17,15 +17,32 @@ from ..tuning import Sweep
 from ._page import split_parameters
 from ._timings import NONE_RECORDED, provenance
 
-OWN_COLOURS = ("#0072B2", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288")
-_PEER_COLOURS = ("#999999", "#555555", "#E69F00", "#8C564B", "#882255", "#999933")
-_FLOOR_LINE = {"color": "black", "dash": "dash", "width": 1}
+# A figure cannot know the notebook's theme. So it has no background, and all its colours are mid-tones.
+OWN_COLOURS = ("#1482C8", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#7B68D9")
+_PEER_COLOURS = ("#A6A6A6", "#6B7785", "#E69F00", "#A5705F", "#B8457F", "#999933")
+_INK, _FAINT, _CLEAR = "#7D7D7D", "rgba(128,128,128,0.2)", "rgba(0,0,0,0)"
+_AXIS = {
+    "showline": True, "showgrid": False, "zeroline": False, "automargin": True, "ticks": "outside",
+    "linecolor": _INK, "tickcolor": _INK, "gridcolor": _FAINT, "title": {"standoff": 15},
+}  # fmt: skip
+_TEMPLATE = {
+    "layout": {
+        "paper_bgcolor": _CLEAR, "plot_bgcolor": _CLEAR, "font": {"color": _INK}, "title": {"x": 0.05},
+        "xaxis": _AXIS, "yaxis": _AXIS, "modebar": {"bgcolor": _CLEAR, "color": _INK, "activecolor": OWN_COLOURS[0]},
+    },
+    "data": {
+        "bar": [{"error_x": {"color": _INK}, "marker": {"line": {"width": 0}}}],
+        "heatmap": [{"colorbar": {"outlinewidth": 0}}],
+    },
+}  # fmt: skip
+_FLOOR_LINE = {"color": _INK, "dash": "dash", "width": 1.5}
+_SLOWDOWN_SCALE = [[0, "#3FA66B"], [0.15, "#C9B53A"], [1, "#D9542F"]]
 _MAX_CONFIGS_SHOWN = 40
 
 
 def styled(figure: go.Figure, title: str, subtitle: str, height: int) -> go.Figure:
     heading = {"text": escape(title), "subtitle": {"text": escape(subtitle), "font": {"size": 11}}}
-    return figure.update_layout(template="simple_white", title=heading, height=height, margin={"t": 100})
+    return figure.update_layout(template=_TEMPLATE, title=heading, height=height, margin={"t": 100})
 
 
 def empty_figure(title: str, reason: str) -> go.Figure:
@@ -144,7 +161,8 @@ def sweep(result: Sweep) -> go.Figure:
         x=[escape(label({name: best.case[name] for name in varying}) or "all") for best in shown.best],
         y=list(map(escape, names)),
         z=[[slowdowns[name].get(case) for case in fastest] for name in names],
-        texttemplate="%{z:.2f}", colorscale="YlOrRd", zmin=1, zmax=2, xgap=1, ygap=1, colorbar_title="time / best",
+        texttemplate="%{z:.2f}", textfont_color="black", colorscale=_SLOWDOWN_SCALE, zmin=1, zmax=2, xgap=1, ygap=1,
+        colorbar_title="time / best",
     )  # fmt: skip
     title = f"{shown.op}: configs by their worst case"
     title += f" (the best {len(names)} of {len(slowdowns)})" if len(names) < len(slowdowns) else ""
@@ -161,7 +179,7 @@ def error_map(mismatch: Mismatch) -> go.Figure:
     high, wide = rows / len(patches), columns / len(patches[0])
     heat = go.Heatmap(
         z=patches, x0=wide / 2 - 0.5, dx=wide, y0=high / 2 - 0.5, dy=high, zmin=0, zmax=1, xgap=1, ygap=1,
-        colorscale=[[0, "#E8EEF2"], [1e-9, "#F6C6A8"], [1, "#D55E00"]], colorbar_title="fraction wrong",
+        colorscale=[[0, _FAINT], [1e-9, "rgba(213,94,0,0.4)"], [1, "#D55E00"]], colorbar_title="fraction wrong",
     )  # fmt: skip
     figure = go.Figure(heat).update_xaxes(title_text="column").update_yaxes(title_text="row", autorange="reversed")
     return styled(figure, f"Errors in {mismatch.output}", mismatch.pattern or "", 320)
