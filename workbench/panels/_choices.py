@@ -1,6 +1,7 @@
 """The tuner's drop-down lists, and the implementation, case and config that they select."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from serving_kernels.tooling import FLOATS
 from ..declaring import Case, Config, Impl, Op, distinct, label, parameters_of, plain, values_of
 from ..model_shapes import PRESETS, cases_of, is_shaped_by_models, shape_for
 from ..recorded_calls import is_recorded
+from ..tuning import Trial
 
 _BATCH_NAMES = ("tokens", "rows", "batch", "batch_size")
 _INCUMBENT = "(incumbent)"
@@ -43,6 +45,13 @@ def _chosen(control: widgets.Dropdown) -> Any:
     return control.options[control.index][1]
 
 
+def _select(control: widgets.Dropdown, value: Any) -> None:
+    """Select a value by the text that results show for it."""
+    if str(value) not in dict(control.options):
+        control.options = [*control.options, (str(value), value)]
+    control.label = str(value)
+
+
 def _by_label(values: list[Any]) -> dict[str, Any]:
     return {str(plain({"": value})[""]): value for value in values}
 
@@ -60,7 +69,7 @@ def _shapes(op: Op, narrow: Mapping[str, Any], first: Case) -> dict[str, Case]:
     }
 
 
-class Choices(widgets.VBox):
+class Choices(widgets.HBox):
     def __init__(self, impls: list[Impl], narrow: dict[str, Any], on_change: Callable[[], None]) -> None:
         op, self._on_change, self._is_muted = impls[0].op, on_change, False
         # Recorded calls exist only at their own model, sizes and dtypes.
@@ -85,7 +94,7 @@ class Choices(widgets.VBox):
         self._config_row = widgets.HBox(layout={"flex_flow": "row wrap"})
         controls = [self._impl, self._model, self._case, *self._parameters.values()]
         shown = widgets.HBox([c for c in controls if len(c.options) > 1], layout={"flex_flow": "row wrap"})
-        super().__init__([shown, self._config_row])
+        super().__init__([shown, self._config_row], layout={"flex_flow": "row wrap"})
         self._offer_configs()
         self._impl.observe(lambda _: self._offer_configs(), "index")
         for control in controls:
@@ -111,18 +120,38 @@ class Choices(widgets.VBox):
         if not self._is_muted:
             self._on_change()
 
-    def choose(self, values: Mapping[str, Any]) -> None:
-        """Set several controls at once, by the values that results show. A value that is not listed is added."""
+    @contextlib.contextmanager
+    def _as_one_change(self) -> Iterator[None]:
         self._is_muted = True
         try:
-            for name, value in values.items():
-                control, text = self.controls[name], str(value)
-                if text not in dict(control.options):
-                    control.options = [*control.options, (text, value)]
-                control.label = text
+            yield
         finally:
             self._is_muted = False
         self._on_change()
+
+    def choose(self, size: int | None, trial: Trial | None) -> None:
+        """Select a size, a trial's implementation and config, or both. A value that is not listed is added."""
+        with self._as_one_change():
+            if self._size and size is not None:
+                _select(self._parameters[self._size], size)
+            if trial is not None:
+                self._impl.label = trial.impl
+                for name, control in self._configs.items():
+                    _select(control, trial.config.get(name, _INCUMBENT))
+
+    def copy_selection(self, other: "Choices") -> None:
+        """Select what `other` does, as far as these lists have it."""
+
+        def copy(mine: Mapping[str, widgets.Dropdown], theirs: Mapping[str, widgets.Dropdown]) -> None:
+            for name in mine.keys() & theirs.keys():
+                if theirs[name].label in dict(mine[name].options):
+                    mine[name].label = theirs[name].label
+
+        with self._as_one_change():
+            for name in ("_impl", "_model", "_case"):
+                copy({name: getattr(self, name)}, {name: getattr(other, name)})
+            copy(self._parameters, other._parameters)
+            copy(self._configs, other._configs)
 
     def selection(self) -> Selection:
         impl, shape, rest = map(_chosen, (self._impl, self._model, self._case))

@@ -7,6 +7,7 @@ import ipywidgets as widgets
 
 from ..stepping import Trace
 from ..views import StepView, trace_heading
+from ._output import LiveOutput
 
 
 class Stepper(widgets.VBox):
@@ -23,6 +24,17 @@ class Stepper(widgets.VBox):
         controls = widgets.HBox([self.back, self.into, self.over, self.slider])
         super().__init__([widgets.HTML(trace_heading(trace).html()), controls, self.shown])
         self.add_class("wb-stepper")
+
+    def display(self) -> None:
+        """Show the stepper in the running cell, with a still of its current step for the saved notebook."""
+        output = LiveOutput(self)
+
+        def keep(trace: Trace) -> None:
+            output.set_still(repr(trace), trace._repr_html_())
+
+        keep(self._trace)
+        self.slider.observe(lambda _: keep(self._trace.at(self.slider.value)), "value")
+        output.display()
 
     def _button(self, text: str, tooltip: str, destination: Callable[[int], int]) -> widgets.Button:
         button = widgets.Button(description=text, tooltip=tooltip, layout={"width": "64px"})

@@ -1,124 +1,148 @@
-"""The panel that `wb.tuner` returns: the drop-down lists, the results for the selected config, and a sweep."""
+"""The panel that `wb.tuner` returns. It connects the tuner's state to its widgets and to the notebook."""
 
-import threading
+import collections
+import weakref
 from typing import Any
 
 import ipywidgets as widgets
 
-from ..common import live_view
-from ..declaring import Case, Impl
-from ..isolation import gpu_lock
-from ..tuning import CustomTimer, Store, Sweep, Trial, check_space_size
-from ..views import Page
-from ._choices import Choices, Selection
-from ._job_queue import JobQueue
-from ._reading import Reading, readings
-from ._reading_pages import pages
-from ._sweep_panel import SweepPanel
+from ..declaring import label
+from ..tuning import Store, Sweep
+from ..views import config_id
+from ._cell_events import current_cell, watch_cells
+from ._history import History
+from ._output import LiveOutput
+from ._reading import Options, Reading
+from ._tuner_state import TunerState
+from ._tuner_view import TunerView
+from ._watcher import Watcher
 
-_STYLE = """<style>
-.wb-tuner .widget-html-content { line-height: 1.5; overflow-x: auto }
-.wb-tuner .widget-dropdown { margin-right: 12px }
-.wb-tuner th { border-bottom: 1px solid var(--jp-border-color1) }
-.wb-verdict, .wb-sweep { border-top: 1px solid var(--jp-border-color2); margin: 8px 0; padding-top: 8px }
-.wb-tuner .xtick text, .wb-tuner .ytick text { fill: var(--jp-content-font-color1) !important }
-</style>"""
+# A cell may hold a kernel and its tuner, so the history belongs to the cell and the op, and outlives one panel.
+_histories: dict[tuple[str, str], History] = collections.defaultdict(History)
+# The latest panel for each set of arguments.
+_latest: weakref.WeakValueDictionary[tuple[str, ...], "Tuner"] = weakref.WeakValueDictionary()
 
 
 class Tuner:
     """The panel that `tuner` returns. A notebook displays it, and code can drive it with `controls` and `buttons`."""
 
-    def __init__(
-        self, impls: list[Impl], narrow: Case, *, peers: bool, timeout: float, store: Store, timer: CustomTimer | None
-    ) -> None:
-        for impl in impls:
-            check_space_size(impl)
-        self._op, self._peers, self._timeout = impls[0].op, peers, timeout
-        self._jobs, self._display_lock = JobQueue(), threading.Lock()
-        self._choices = Choices(impls, narrow, self._refresh)
-        self._sweep_panel = SweepPanel(store, self._select, timer=timer, timeout=timeout)
-        self._verdict, self._assembly = widgets.HTML(), widgets.HTML()
-        self._accordion = widgets.Accordion([self._assembly], titles=["Assembly of the chosen config"])
-        title = widgets.HTML(_STYLE + self._title().html())
-        self._box = widgets.VBox([title, self._choices, self._verdict, self._sweep_panel, self._accordion])
-        self._box.add_class("wb-tuner")
-        self._verdict.add_class("wb-verdict")
-        self._sweep_panel.add_class("wb-sweep")
-        self._assembly.add_class("wb-assembly")
-        self._refresh()
+    def __init__(self, watcher: Watcher, options: Options, store: Store) -> None:
+        op, cell = watcher.impls[0].op, current_cell()
+        history = _histories[cell, op.name] if cell else History()
+        self._state = state = TunerState(watcher, options, store, history, self._draw)
+        self._view = view = TunerView(state.title)
+        self._output = LiveOutput(view, self._receive)
+        view.start.on_click(lambda _: state.act(self._start))
+        view.stop.on_click(lambda _: state.act(self._stop))
+        view.export.on_click(lambda _: state.act(self._export))
+        view.profile.on_click(lambda _: state.act(self._profile))
+        view.tabs.observe(self._tab_opened, "selected_index")
+        key = op.name, label(watcher.narrow), str(store.path), *watcher.codes
+        if earlier := _latest.get(key):  # two sweeps would time every config twice
+            earlier._state.sweeper.jobs.cancel()
+        _latest[key] = self
+        state.refresh()
+        watch_cells(state.pause, state.resume, self._close)
 
     @property
     def controls(self) -> dict[str, widgets.Dropdown]:
         """The drop-down lists by name: "impl", "model", "case", "dtype", the batch size and each config parameter."""
-        return self._choices.controls
+        return self._current().choices.controls
 
     @property
     def buttons(self) -> dict[str, widgets.Button]:
         """The sweep's buttons by name: "start", which also resumes, "stop" and "export"."""
-        return {name: getattr(self._sweep_panel, name) for name in ("start", "stop", "export")}
+        return {name: getattr(self._view, name) for name in ("start", "stop", "export")}
 
     @property
     def reading(self) -> Reading:
         """The results so far for the selected config: its `assembly`, its `report` or `error`, and its `bench`."""
-        return self._reading
+        with self._state.lock:
+            return self._current().reading
 
     @property
     def sweep(self) -> Sweep | None:
-        """The sweep of the selected settings, or None until it has ended."""
-        return self._sweep_panel.result
+        """The sweep of the selected implementation and case, or None until it has ended."""
+        with self._state.lock:
+            return self._current().sweeper.runs[0].result
 
     def widget(self) -> widgets.Widget:
         """Return the panel as an ipywidgets widget, for use in a layout of your own."""
-        return self._box
+        return self._view
 
     def wait(self, timeout: float | None = None) -> "Tuner":
         """Block until the check, the timing and any sweep are done. Raises TimeoutError after `timeout` seconds."""
-        if not all(jobs.wait(timeout) for jobs in (self._sweep_panel.jobs, self._jobs)):
+        state = self._current()
+        if not all(jobs.wait(timeout) for jobs in (state.sweeper.jobs, state.reader.jobs, state.reader.profile_jobs)):
             raise TimeoutError(f"the tuner is still working after {timeout:g} s")
         return self
 
-    def _refresh(self) -> None:
-        selection = self._choices.selection()
-        self._sweep_panel.show(selection)
-        with self._display_lock:
-            self._selection = selection
-            self._show(Reading(selection.case, selection.config))
-        self._jobs.submit(lambda: self._read(selection))
+    def _current(self) -> TunerState:
+        """A notebook reports edits after each cell. This also catches those within a cell, or outside a notebook."""
+        self._state.resume()
+        return self._state
 
-    def _read(self, selection: Selection) -> None:
-        with gpu_lock():
-            for reading in readings(selection, self._peers, self._timeout):
-                with self._display_lock:
-                    if selection is not self._selection:
-                        return
-                    self._show(reading)
+    def _start(self) -> None:
+        if not self._state.error:
+            self._state.sweeper.start()
 
-    def _show(self, reading: Reading) -> None:
-        self._reading = reading
-        self._verdict.value = "".join(page.html() for page in self._verdict_pages())
-        waiting = Page("", [reading.no_assembly or "Compiling…"])
-        self._assembly.value = waiting.html() if reading.assembly is None else reading.assembly._repr_html_()
+    def _stop(self) -> None:
+        if self._state.sweeper.running:
+            self._state.sweeper.jobs.cancel()
+        else:
+            self._state.reader.stop()
 
-    def _select(self, trial: Trial) -> None:
-        size = self._selection.size
-        self._choices.choose(({size: trial.case[size]} if size else {}) | trial.config)
-        self._accordion.selected_index = 0
+    def _export(self) -> None:
+        self._state.sweeper.export(self._view.path.value.strip() or None)
+        if self._state.selection.impl.op.table_case:  # the table may have changed the incumbent
+            self._state.refresh()
 
-    def _title(self) -> Page:
-        return Page(f"Tuner of {self._op.name}")
+    def _profile(self) -> None:
+        if not self._view.profile.disabled:
+            self._state.reader.start_profile()
 
-    def _verdict_pages(self) -> list[Page]:
-        return pages(self._selection.impl.name, self._reading, self._sweep_panel.recorded)
+    def _tab_opened(self, _: Any) -> None:
+        if self._view.open_tab == "Profile" and not self._state.reader.profile:
+            self._state.act(self._profile)
 
-    def _pages(self) -> list[Page]:
-        return [self._title(), *self._verdict_pages(), self._sweep_panel.page()]
+    def _receive(self, message: dict[str, Any]) -> None:
+        state, action = self._state, message["action"]
+        with state.lock:
+            if action == "choose":
+                rows = (
+                    trial for trial in state.sweeper.trials() if config_id(trial.impl, trial.config) == message["row"]
+                )
+                state.choices.choose(message["size"], next(rows, None))
+            elif action == "best":
+                state.choices.choose(None, state.summary().best)
+            elif action == "again":
+                state.refresh()
+            elif action == "details":
+                self._view.show_tab("Check")
+            elif action == "removed":  # with its Stop button
+                state.sweeper.jobs.cancel()
+
+    def _close(self) -> None:
+        with self._state.lock:
+            self._state.sweeper.jobs.cancel()
+            self._state.reader.stop()
+            self._output.close()
+
+    def _draw(self) -> None:
+        snapshot = self._state.snapshot()
+        self._view.set_choices(self._state.choices)
+        self._view.draw(self._state, snapshot)
+        self._output.set_still(snapshot.text(), snapshot.html())
 
     def __repr__(self) -> str:
-        return "\n".join(page.text() for page in self._pages())
+        with self._state.lock:
+            return self._current().snapshot().text()
 
     def _repr_html_(self) -> str:
-        note = Page("", ["This is a static picture of the panel. Run the cell to get its controls."])
-        return "".join(page.html() for page in [*self._pages(), note])
+        with self._state.lock:
+            return self._current().snapshot().html()
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return live_view(self._box)
+    def _ipython_display_(self) -> None:
+        with self._state.lock:
+            self._current()
+            self._output.display()

@@ -1,103 +1,124 @@
-"""The heat map of a sweep that may still be running."""
+"""The tuner's map: a row for each config and a column for each size, sorted by speed."""
 
-from __future__ import annotations  # plotly loads a class when it is first named, which is slow
-
+import json
 import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from html import escape
+from typing import Any
 
-import plotly.graph_objects as go
-
-from ..declaring import label
-from ..tuning import Sweep, Trial
+from ..common import group_by
+from ..declaring import label, parameters_of
+from ..tuning import Trial
 from ._page import Page, count, microseconds
 from ._sweeps import rejected_by_cause
 
-_MAX_ROWS = 64
-# Cells without a time get values below any ratio rather than None, so that they can be clicked too.
-_REJECTED, _PENDING, _CHECKED = 0.7, 0.8, 0.9
-_SCALE = {_REJECTED: "#666", _PENDING: "#ddd", _CHECKED: "#cde3f3", 1: "#7fcd91", 1.1: "#fff3b0", 2: "#ee7755"}
-_STATUS_LABELS = {"rejected": "rejected", "passed": "right", "compiled": "compiles", "not tried": ""}
+_MAX_ROWS = 1000
+_MAX_REJECTIONS = 64
+# Translucent, so that the theme's own text colour is legible on them. Each serves up to that ratio to the best time.
+_SHADES = {1.02: "#1a5a", 1.1: "#6b46", 1.3: "#db15", 2: "#e826", math.inf: "#d437"}
+_REJECTED = "#8884"
+_UNTIMED = {"rejected": "rejected", "passed": "right", "compiled": "compiles", "not tried": "·"}
 
 
-def empty_map() -> go.Figure:
-    scale = [((value - _REJECTED) / (2 - _REJECTED), colour) for value, colour in _SCALE.items()]
-    heat = go.Heatmap(
-        zmin=_REJECTED, zmax=2, colorscale=scale, showscale=False, xgap=2, ygap=2, texttemplate="%{text}",
-        hovertemplate="%{y}<br>%{hovertext}<extra></extra>",
-    )  # fmt: skip
-    clear, axis = "rgba(0,0,0,0)", {"type": "category", "fixedrange": True, "automargin": True, "showgrid": False}
-    figure = go.Figure(heat).update_xaxes(side="top", **axis).update_yaxes(autorange="reversed", dtick=1, **axis)
-    return figure.update_layout(
-        template="none", paper_bgcolor=clear, plot_bgcolor=clear, margin={"t": 28, "b": 8, "r": 8}, font_size=11
-    )
+def config_id(impl: str, config: Mapping[str, Any]) -> str:
+    """Identifies a row of the map."""
+    return f"{impl}({label(dict(sorted(config.items())))})"
 
 
-def map_caption(trials: list[Trial], result: Sweep | None, recorded: Sweep | None, has_own_timer: bool) -> str:
-    if any(trial.us for trial in trials):
-        caption = f"Microseconds{' by your timer' * has_own_timer}, coloured from each column's best to twice that."
-        caption += "" if result else " They are rough until the sweep ends."
-    elif recorded:
-        caption = f"Microseconds recorded on {recorded.machine}. A sweep here checks and compiles each config."
-    elif not trials:
-        return ""
-    elif result is None:
-        caption = "Nothing has been timed."
-    else:
-        caption = "Timing needs a GPU, and no sweep of this source and case is recorded."
-    if result and result.too_large:
-        caption += f" Too large for a CPU: {'; '.join(map(label, result.too_large))}."
-    rows = len({label(trial.config) for trial in [*trials, *(recorded.trials if recorded else [])]})
-    if rows > _MAX_ROWS:
-        caption += f" The best {_MAX_ROWS} of {rows} configs are drawn."
-    return f"{caption} Click a cell to choose it."
+def fastest(trials: Iterable[Trial]) -> Trial | None:
+    """The best trial of one case. Once an implementation has a winner, its other configs' rough times do not count."""
+    by_impl = group_by((trial for trial in trials if trial.us), lambda trial: trial.impl)
+    contenders = [t for own in by_impl.values() for t in [t for t in own if t.is_winner] or own]
+    return min(contenders, key=lambda trial: trial.us or 0, default=None)
+
+
+@dataclass
+class SpeedMap:
+    """`size` names the case parameter of the columns. `chosen_row` and `chosen_size` place the chosen cell."""
+
+    trials: list[Trial]
+    size: str | None
+    chosen_row: str
+    chosen_size: int | None
+
+    def __post_init__(self) -> None:
+        by_row = group_by(self.trials, lambda trial: config_id(trial.impl, trial.config))
+        self._rows = {row: {self._column(trial): trial for trial in trials} for row, trials in by_row.items()}
+        self._best = {column: fastest(trials) for column, trials in group_by(self.trials, self._column).items()}
+        self._columns = sorted({*self._best, self.chosen_size}, key=lambda size: size or 0)
+        self._parameters = parameters_of([trials[0].config for trials in by_row.values()])
+        self._has_impls = len({trial.impl for trial in self.trials}) > 1
+
+    def _column(self, trial: Trial) -> Any:
+        return trial.case[self.size] if self.size else None
+
+    def _ratio(self, trial: Trial | None) -> float:
+        best = trial and self._best[self._column(trial)]
+        return trial.us / best.us if trial and trial.us and best and best.us else math.inf
+
+    def _order(self, row: str) -> tuple[float, float, bool]:
+        cells = self._rows[row]
+        is_rejected = any(trial.status == "rejected" for trial in cells.values())
+        return self._ratio(cells.get(self.chosen_size)), min(map(self._ratio, cells.values())), is_rejected
+
+    def html(self, max_rows: int = _MAX_ROWS) -> str:
+        """Draw the fastest rows at the chosen size, and the chosen row wherever it ranks."""
+        if not self.trials:
+            return ""
+        ranked = list(enumerate(sorted(self._rows, key=self._order), 1))
+        drawn = [self._row(rank, row) for rank, row in ranked if rank <= max_rows or row == self.chosen_row]
+        more = f"<div>and {count(len(ranked) - len(drawn), 'more config')}</div>" if len(drawn) < len(ranked) else ""
+        return f'<table class="wb-map"><thead>{self._header()}</thead><tbody>{"".join(drawn)}</tbody></table>{more}'
+
+    def _header(self) -> str:
+        names = ["#", *["impl"] * self._has_impls, *self._parameters]
+        cells = [f"<th>{escape(name)}</th>" for name in names]
+        for column in self._columns:
+            text = f"{self.size}={column}" if column == self._columns[0] else str(column)
+            arrow = " ▾" * (column == self.chosen_size)
+            cells.append(f'<th data-size="{json.dumps(column)}">{escape(text) if self.size else "us"}{arrow}</th>')
+        return f"<tr>{''.join(cells)}</tr>"
+
+    def _row(self, rank: int, row: str) -> str:
+        cells, is_chosen = self._rows[row], row == self.chosen_row
+        first = next(iter(cells.values()))
+        texts = [rank, *[first.impl] * self._has_impls, *(first.config.get(name, "") for name in self._parameters)]
+        names = "".join(f"<td>{escape(str(text))}</td>" for text in texts)
+        times = "".join(self._cell(cells.get(c), is_chosen and c == self.chosen_size) for c in self._columns)
+        marks = ' class="wb-chosen" style="font-weight:bold"' * is_chosen
+        return f'<tr data-row="{escape(row)}"{marks}>{names}{times}</tr>'
+
+    def _cell(self, trial: Trial | None, is_chosen: bool) -> str:
+        text, styles = "", ["outline:2px solid #38d;outline-offset:-2px"] * is_chosen
+        if trial and trial.us:
+            text = "★ " * (trial is self._best[self._column(trial)]) + microseconds(trial.us)
+            shade = next((shade for most, shade in _SHADES.items() if self._ratio(trial) <= most), _REJECTED)
+            styles.append(f"background:{shade}")
+        elif trial:
+            text = "unsupported" if trial.cause == "unsupported" else _UNTIMED.get(trial.status, "")
+            styles += [f"background:{_REJECTED}"] * (trial.status == "rejected")
+        return f'<td style="{";".join(styles)}">{text}</td>' if styles else f"<td>{text}</td>"
+
+    def legend(self, origin: str) -> str:
+        """`origin` says where the times come from, such as "recorded on an H100"."""
+        if not self.trials:
+            return ""
+        parts = [f"{count(len(self._rows), 'config')}."]
+        if any(self._best.values()):
+            texts = [f"≤{most:g}x" if most < math.inf else "slower" for most in _SHADES]
+            pairs = zip(texts, _SHADES.values(), strict=True)
+            scale = "".join(f'<span style="padding:0 5px;background:{shade}">{text}</span>' for text, shade in pairs)
+            parts += [f"Microseconds {escape(origin)}.", "★ best (the incumbent wins a tie)", scale]
+        parts.append('<span style="padding:0 5px;border:2px solid #38d">chosen</span>')
+        return f'<div class="wb-legend" style="font-size:85%">{" ".join(parts)}</div>'
 
 
 def rejections(trials: list[Trial]) -> str:
-    """List the causes of rejection as HTML. Each expands to show its configs."""
-    return "".join(
-        f"<details><summary>{escape(cause)}: {count(len(alike), 'config')}</summary>"
-        + "".join(Page(label(trial.config), [trial.reason]).html() for trial in alike[:_MAX_ROWS])
-        + "</details>"
-        for cause, alike in rejected_by_cause(trials).items()
-    )
-
-
-def draw_map(
-    figure: go.FigureWidget, live: list[Trial], recorded: list[Trial], size: str | None
-) -> dict[tuple[str, str], Trial]:
-    """Draw the map, and return each cell's trial by (column label, row label). Times of two runs are never mixed."""
-
-    def cells(trials: list[Trial]) -> dict[tuple[str, str], Trial]:
-        return {
-            (escape(label({size: t.case[size]})) if size else "the case", escape(label(t.config)) or "no config"): t
-            for t in trials
-        }
-
-    here = cells(live)
-    timed = here if any(trial.us for trial in live) or not recorded else cells(recorded)
-    every = timed | here
-    columns = sorted({column for column, _ in every}, key=lambda column: (len(column), column))
-    best = {c: min((t.us for (column, _), t in timed.items() if column == c and t.us), default=0.0) for c in columns}
-    ratios = {cell: trial.us / best[cell[0]] for cell, trial in timed.items() if trial.us}
-    configs = {row: trial.config for (_, row), trial in every.items()}
-    rows = sorted(configs, key=lambda row: min(ratios.get((column, row), math.inf) for column in columns))[:_MAX_ROWS]
-    rows.sort(key=lambda row: [(len(str(value)), str(value)) for value in configs[row].values()])
-
-    def appearance(cell: tuple[str, str]) -> tuple[float | None, str, str]:
-        if (trial := every.get(cell)) is None:
-            return None, "", ""
-        if trial.status == "rejected":
-            return _REJECTED, _STATUS_LABELS[trial.status], escape(trial.cause)
-        mark = _STATUS_LABELS.get(trial.status, "")
-        if us := cell in ratios and timed[cell].us:
-            text = f"<b>{microseconds(us)} ★</b>" if timed[cell].is_winner else microseconds(us)
-            return min(ratios[cell], 2), ", ".join(filter(None, [text, mark])), f"{ratios[cell]:.2f} times the best"
-        return _CHECKED if mark else _PENDING, mark, trial.status
-
-    appearances = [[appearance((column, row)) for column in columns] for row in rows]
-    z, text, hover = ([[each[part] for each in line] for line in appearances] for part in range(3))
-    with figure.batch_update():
-        figure.data[0].update(x=columns, y=rows, z=z, text=text, hovertext=hover)
-        widest = max(map(len, rows), default=0)
-        figure.update_layout(height=40 + 18 * len(rows), width=min(1000, 40 + 7 * widest + 96 * len(columns)))
-    return every
+    """List the rejected configs as HTML, grouped by cause."""
+    pages = []
+    for cause, alike in rejected_by_cause(trials).items():
+        lines = [f"{t.impl}({label(t.config)}): {t.reason}" for t in alike[:_MAX_REJECTIONS]]
+        more = f"and {len(alike) - len(lines)} more" if len(lines) < len(alike) else ""
+        pages.append(Page(f"{cause}: {count(len(alike), 'config')}", [*lines, more]))
+    return "".join(page.html() for page in pages)
