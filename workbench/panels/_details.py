@@ -36,7 +36,7 @@ def provenance(state: TunerState) -> Page:
     sweep, is_recorded = recorded or run.timed, recorded is not None
     fingerprint = run.code.fingerprint
     facts = {"Case": label(reading.case), "Config": label(reading.config), "Hash of the code": fingerprint[:12]}
-    if reading.report is not None:
+    if reading.report is not None and reading._status == "passed":
         facts["Check"] = f"On {reading.report.card or 'the CPU'}, against the op's reference."
     if (bench := reading.bench) is not None:
         facts["Time"] = f"{'Recorded' if bench.recorded else 'Measured'} {bench.method}, on {bench.machine}."

@@ -116,11 +116,7 @@ def _timed(reading: Reading, selection: Selection, others: list[Impl], options: 
     impl, op, cases = selection.impl, selection.impl.op, [selection.case]
     peers = [each for each in op if options.peers and each.is_peer]
     if torch.cuda.is_available():
-        chosen = [Impl(op, CHOSEN, functools.partial(impl.function, **reading.config))] if selection.config else []
-        # A wrong or hanging incumbent must not be blamed on the chosen config.
-        incumbents = [each for each in [impl, *others] if (each is impl and not chosen) or _works(each, cases, options)]
-        candidates = [*incumbents[:1], *chosen, *incumbents[1:], *peers]
-        return replace(reading, bench=run_bench(candidates, cases, op.cache, ROUNDS, True, Progress()))
+        return replace(reading, bench=_bench(selection, reading.config, others, peers, options))
     if options.timer is None:
         recorded = functools.partial(recorded_bench, cases=cases, cache=op.cache, chain=True)
         return replace(reading, bench=(others and recorded([impl, *others, *peers])) or recorded([impl, *peers]))
@@ -129,6 +125,18 @@ def _timed(reading: Reading, selection: Selection, others: list[Impl], options: 
     with Worker(_Probe([impl])) as worker:
         us = worker.call("time", impl.name, selection.case, reading.config, options.timer, timeout=options.timeout)
     return replace(reading, timer_us=us)
+
+
+def _bench(selection: Selection, config: Config, others: list[Impl], peers: list[Impl], options: Options) -> Bench:
+    """The incumbents are timed too, but one that fails or hangs must not be blamed on the chosen config."""
+    impl, op, cases = selection.impl, selection.impl.op, [selection.case]
+    chosen = Impl(op, CHOSEN, functools.partial(impl.function, **config)) if selection.config else impl
+    incumbents = [each for each in [impl, *others] if each is not chosen and _works(each, cases, options)]
+    own = sorted([chosen, *incumbents], key=lambda each: each is not impl)
+    if incumbents:
+        with contextlib.suppress(Exception):
+            return run_bench([*own, *peers], cases, op.cache, ROUNDS, True, Progress())
+    return run_bench([chosen, *peers], cases, op.cache, ROUNDS, True, Progress())
 
 
 def _works(impl: Impl, cases: list[Case], options: Options) -> bool:

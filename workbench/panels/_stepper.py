@@ -22,18 +22,19 @@ class Stepper(widgets.VBox):
         self.shown = widgets.HTML(self._view.html(start))
         self.slider.observe(self._show, "value")
         controls = widgets.HBox([self.back, self.into, self.over, self.slider])
-        super().__init__([widgets.HTML(trace_heading(trace).html()), controls, self.shown])
+        self._heading = widgets.HTML(trace_heading(trace).html())
+        super().__init__([self._heading, controls, self.shown])
         self.add_class("wb-stepper")
 
     def display(self) -> None:
         """Show the stepper in the running cell, with a still of its current step for the saved notebook."""
         output = LiveOutput(self)
 
-        def keep(trace: Trace) -> None:
-            output.set_still(repr(trace), trace._repr_html_())
+        def keep(_: Any) -> None:
+            output.set_still(repr(self._trace.at(self.slider.value)), self._heading.value + self.shown.value)
 
-        keep(self._trace)
-        self.slider.observe(lambda _: keep(self._trace.at(self.slider.value)), "value")
+        output.set_still(repr(self._trace), self._trace._repr_html_())
+        self.shown.observe(keep, "value")
         output.display()
 
     def _button(self, text: str, tooltip: str, destination: Callable[[int], int]) -> widgets.Button:

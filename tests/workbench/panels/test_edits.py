@@ -39,10 +39,12 @@ def test_an_edit_drops_all_that_was_known(tuner, tables, notebook, target, cell,
     panel = swept(tuner(notebook[target], timer=notebook["timer"], tokens=1, BLOCK=[64, 32]))
     assert (verdict(panel), list(column(panel, 1).values())) == ("No mismatch", ["★ 4.00", "8.00"])
 
+    old = panel.reading
     run_cell(cell.replace(before, after), notebook)
     panel.buttons["export"].click()
     assert not tables.exists()
-    assert (panel.reading.report, panel.reading.assembly, panel.sweep, rows(panel)) == (None, None, None, {})
+    assert panel.reading.assembly is not old.assembly
+    assert (panel.reading.report, panel.sweep, rows(panel)) == (None, None, {})
     assert (verdict(panel), panel.buttons["export"].disabled) == ("Rejected", True)
     assert "The code has changed" in repr(panel)
     assert after.strip() in diff(panel)

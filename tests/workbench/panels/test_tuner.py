@@ -1,6 +1,7 @@
 """The panel, driven through its widgets."""
 
 import json
+import re
 import time
 
 import pytest
@@ -287,7 +288,7 @@ def test_live_timing_beside_the_incumbent_the_peers_and_the_floor(tuner, tables)
     assert f"Measured {bench.method}, on NVIDIA" in tab(panel, "Provenance")
 
     panel.buttons["start"].click()
-    wait_until(lambda: "Sweep running: 0 of" not in repr(panel))
+    wait_until(lambda: re.search(r"Sweep (running: [1-9]|finished)", repr(panel)))
     panel.buttons["stop"].click()
     panel.wait(60).buttons["start"].click()
     panel.controls["THREADS"].value = 128  # gets the GPU between two trials
