@@ -67,12 +67,13 @@ def headline(benches: dict[str, wb.Bench]) -> str:
     ]
     count = sum(outdated.values())
     note = f"{MARK} {count} {'case was' if count == 1 else 'cases were'} {OUTDATED}" if count else ""
+    if repeated := [f"`{op}`" for op in dict.fromkeys(op for _, op, _ in HEADLINES) if not benches[op].chain]:
+        note += f" The rows of {', '.join(repeated)} are still times back to back, which overstate the gain."
     return f"{table(rows)}\n\nMeasured on {machine_of(benches.values())}.{note}"
 
 
 def cells(bench: wb.Bench, remark: str = "") -> str:
     varying, fixed = split_parameters(timing.case for timing in bench.timings)
-    other = "warm" if bench.cache == "cold" else "cold"
     rows, outdated = [], outdated_cases(bench)
     for title, case in bench.frame.groupby("case", sort=False):
         by_name = case.set_index("impl")
@@ -82,7 +83,7 @@ def cells(bench: wb.Bench, remark: str = "") -> str:
             {name: auto[name] for name in varying}
             | {candidate.name: times.get(candidate.name, "") for candidate in bench.entrants}
             | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": ratio}
-            | {f"{other} ratio": f"{case[case.peer][f'{other}_us'].min() / auto[f'{other}_us']:.2f}x"}
+            | {f"{c} ratio": f"{case[case.peer][f'{c}_us'].min() / auto[f'{c}_us']:.2f}x" for c in ("cold", "warm")}
         )
     hosts = bench.frame.groupby("impl", sort=False).host_us.median()
     notes = [
@@ -93,7 +94,7 @@ def cells(bench: wb.Bench, remark: str = "") -> str:
             re.sub(r" at [^:]*:", " is left out where a cell is empty:", why) + "." for why in bench.left_out
         ),
     ]
-    return "\n\n".join([f"### `{bench.op}`, {bench.cache}{remark}", f"With {fixed}.", table(rows), *notes])
+    return "\n\n".join([f"### `{bench.op}`{remark}", f"Timed {bench.method}, with {fixed}.", table(rows), *notes])
 
 
 def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
@@ -103,7 +104,8 @@ def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
     floors = [bench.floors for bench in runs if bench.floors]
     summary = (
         f"Measured on {machine_of(runs)}, beside {', '.join(sorted(peers))}. Each table is one run, with its own "
-        f"floors. An empty kernel took {extent((f.launch_us for f in floors), 2)} us. Memory read at "
+        f"floors. An empty kernel took {extent((f.launch_us for f in floors), 2)} us back to back, and added "
+        f"{extent((f.chain_launch_us for f in floors if f.chain_launch_us), 2)} to a chain. Memory read at "
         f"{extent(f.read_gbps for f in floors)} GB/s and wrote at {extent(f.write_gbps for f in floors)}, "
         f"and L2 read at {extent(f.cached_gbps for f in floors)}."
     )

@@ -66,11 +66,12 @@ class Timer(Checker):
         samples = {}
         for cache in ("warm", "cold"):
             graph_timer = self.graph_timer(case, cache)
-            samples[cache] = interleaved([graph_timer.sampler(launch, _CAPTURES) for launch in launchers], rounds)
+            sized = [(launch, _CAPTURES, graph_timer.calls_for(launch)) for launch in launchers]
+            samples[cache] = interleaved([graph_timer.sampler(*each) for each in sized], rounds)
             if cache == "cold":
                 host = [round(graph_timer.host_time(launch), 1) for launch in launchers]
             if cache == chain_cache:  # last, since the producer may change the inputs
-                samples["chain"] = interleaved([graph_timer.chain_sampler(run, _CAPTURES) for run in launchers], rounds)
+                samples["chain"] = interleaved([graph_timer.chain_sampler(*each) for each in sized], rounds)
         # The bytes may depend on the data, so take the mean over several fresh sets of inputs.
         seeds = range(len(graph_timer.sets) if self.op.nbytes else 1)
         nbytes = round(statistics.mean(bytes_moved(self.op, self.inputs(case, seed)) for seed in seeds))

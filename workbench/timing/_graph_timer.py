@@ -13,11 +13,13 @@ from serving_kernels.tooling import copy_each
 from ..common import Sampler, capture, keep_gpu_busy, tensors_in
 from ..declaring import Inputs
 
-_MAX_CALLS = 100
+_MIN_CALLS, _MAX_CALLS = 4, 100
 # Far more than L2 holds, so that the writes still in L2 when the timing ends are a small fraction.
 _FOOTPRINT = 2 * 2**30
 # Graphs whose calls return more than this share one memory pool, or dozens of them would not fit.
 _MAX_PRIVATE_BYTES = 2**28
+# Microseconds. Half of this dwarfs the cost of starting a replay, and more calls would only take longer to measure.
+_LONG_REPLAY = 5000
 # Microseconds. A time in a chain is a difference, which noise can take to zero or below.
 _RESOLUTION = 0.05
 
@@ -41,7 +43,7 @@ class GraphTimer:
         first = make_inputs(0)
         size = max(1, returned_bytes + sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(first).values()))
         room = torch.cuda.mem_get_info()[0] // (4 * size)
-        self.calls = max(1, min(_MAX_CALLS, max(4, _FOOTPRINT // size), room))
+        self.calls = max(1, min(_MAX_CALLS, max(_MIN_CALLS, _FOOTPRINT // size), room))
         self._cold = cache == "cold"
         self.sets = [first, *(map(make_inputs, range(1, self.calls)) if self._cold else ())]
         self._updated = [tensors_in(inputs)[name] for inputs in self.sets for name in updated]
@@ -52,44 +54,55 @@ class GraphTimer:
         self._shares_pool = returned_bytes * len(self.sets) > _MAX_PRIVATE_BYTES
         self._pool_owner: torch.cuda.CUDAGraph | None = None
         self._producer, self._unrelated = producer, torch.zeros(1024, device="cuda")
-        self._empty_chain: Sampler | None = None
+        self._empty_chains: dict[int, Sampler] = {}
 
-    def _capture(self, launch: Callable[..., Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        graph, results = capture(lambda: self._run_all(launch), pool=self._pool_owner and self._pool_owner.pool())
+    def _capture(self, launch: Callable[..., Any], calls: int) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph, results = capture(
+            lambda: self._run_all(launch, calls), pool=self._pool_owner and self._pool_owner.pool()
+        )
         if not self._shares_pool:
             return graph, results
         self._pool_owner = self._pool_owner or graph
         return graph, None
 
-    def _run_all(self, launch: Callable[..., Any]) -> list[Any]:
+    def _run_all(self, launch: Callable[..., Any], calls: int) -> list[Any]:
         results = []
-        for call in range(self.calls):
+        for call in range(calls):
             if self._cold:
                 results.append(launch(**self.sets[call]))  # kept, or the allocator would reuse their memory
             else:
                 launch(**self.sets[0])
         return results
 
-    def sampler(self, launch: Callable[..., Any], captures: int = 1) -> Sampler:
+    def calls_for(self, launch: Callable[..., Any]) -> int:
+        """How many calls a graph of this launcher needs. A slow one, such as eager torch, needs fewer."""
+        calls, sample = self.calls, self.sampler(launch, calls=min(self.calls, _MIN_CALLS))
+        us = min(sample(), sample())
+        while calls >= 2 * _MIN_CALLS and calls * us > _LONG_REPLAY:
+            calls //= 2
+        return calls
+
+    def sampler(self, launch: Callable[..., Any], captures: int = 1, calls: int | None = None) -> Sampler:
         """Make a sampler that rotates through `captures` graphs, since two captures of a kernel differ a little."""
+        count = calls or self.calls
         for inputs in self.sets[:2]:
             launch(**inputs)
-        graphs = [self._capture(launch) for _ in range(captures)]
+        graphs = [self._capture(launch, count) for _ in range(captures)]
         for graph, _ in graphs:
             graph.replay()
 
         def sample() -> float:
             graphs.append(graphs.pop(0))
-            return self._replay(graphs[0][0])
+            return self._replay(graphs[0][0]) / count
 
         return sample
 
-    def chain_sampler(self, launch: Callable[..., Any], captures: int = 1) -> Sampler:
+    def chain_sampler(self, launch: Callable[..., Any], captures: int = 1, calls: int | None = None) -> Sampler:
         """Make a sampler of what `launch` adds to a chain: (producer, launch, consumer) less (producer, consumer).
 
         Behind a copy of itself, a kernel that uses dependent launch would overlap that copy, as it cannot in a model.
         """
-        whole, empty = self.sampler(self._linked(launch), captures), self.prepare_chain()
+        empty, whole = self.prepare_chain(calls), self.sampler(self._linked(launch), captures, calls)
         orders = itertools.cycle([(whole, empty), (empty, whole)])
 
         def sample() -> float:
@@ -98,18 +111,18 @@ class GraphTimer:
 
         return sample
 
-    def prepare_chain(self) -> Sampler:
+    def prepare_chain(self, calls: int | None = None) -> Sampler:
         """Capture the chain without the op. An error here is the producer's, and no candidate's."""
-        if self._empty_chain is None:
+        if (count := calls or self.calls) not in self._empty_chains:
             link = self._linked(lambda **_: None)
             try:
                 for inputs in self.sets:  # a producer may make operands for each set, which must not be captured
                     link(**inputs)
-                self._empty_chain = self.sampler(link, captures=3)
+                self._empty_chains[count] = self.sampler(link, 3, count)
             except Exception as error:
                 error.add_note("Raised by the op's producer, which must take the op's arguments by name.")
                 raise
-        return self._empty_chain
+        return self._empty_chains[count]
 
     def _linked(self, launch: Callable[..., Any]) -> Callable[..., Any]:
         # torch's own kernels neither start early nor let the next one start early.
@@ -134,7 +147,7 @@ class GraphTimer:
         graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) * 1000 / self.calls
+        return start.elapsed_time(end) * 1000
 
     def host_time(self, launch: Callable[..., Any]) -> float:
         """Measure the CPU time to queue one eager call, in microseconds."""
