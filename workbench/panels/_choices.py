@@ -93,8 +93,8 @@ class Choices(widgets.HBox):
         self._configs: dict[str, widgets.Dropdown] = {}
         self._config_row = widgets.HBox(layout={"flex_flow": "row wrap"})
         controls = [self._impl, self._model, self._case, *self._parameters.values()]
-        shown = widgets.HBox([c for c in controls if len(c.options) > 1], layout={"flex_flow": "row wrap"})
-        super().__init__([shown, self._config_row], layout={"flex_flow": "row wrap"})
+        shown = [control for control in controls if len(control.options) > 1]
+        super().__init__([*shown, self._config_row], layout={"display": "contents"})  # they wrap in the parent's rows
         self._offer_configs()
         self._impl.observe(lambda _: self._offer_configs(), "index")
         for control in controls:

@@ -54,9 +54,12 @@ class LiveOutput:
             "text/html": f'{_STYLE}<div class="wb-still {self._name}">{html}{_NOTE.html()}</div>',
         }
         if still != self._link.still:
-            if self._is_displayed:
-                update_display(still, raw=True, display_id=self._name)
             self._link.still = still
+            self.send_still()
+
+    def send_still(self) -> None:
+        if self._is_displayed:
+            update_display(self._link.still, raw=True, display_id=self._name)
 
     def close(self) -> None:
         """Remove the widget from every page, which leaves the still."""

@@ -57,6 +57,8 @@ class Speed:
         if bench and own:
             tile.aside, tile.bars = self._against_peer(own), self._bars(self.us)
             tile.lines.append(f"Recorded on {bench.machine.card}." * bench.recorded)
+            if self.recorded and self.recorded.method != bench.method:
+                tile.lines.append(f"Timed {bench.method}, unlike the map.")
         elif self.recorded:  # the recorded peers are from another run, so they are drawn but give no ratio
             tile.bars = self._bars(self.us) if bench and bench.method == self.recorded.method else []
             tile.lines.append(f"Recorded on {self.recorded.machine.card}.")

@@ -75,6 +75,8 @@ class Tuner:
         state = self._current()
         if not all(jobs.wait(timeout) for jobs in (state.sweeper.jobs, state.reader.jobs, state.reader.profile_jobs)):
             raise TimeoutError(f"the tuner is still working after {timeout:g} s")
+        with state.lock:
+            self._output.send_still()  # a notebook that is run without a browser heeds only the running cell's updates
         return self
 
     def _current(self) -> TunerState:

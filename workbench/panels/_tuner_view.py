@@ -51,7 +51,7 @@ class _DiffView(widgets.VBox):
 
 class TunerView(widgets.VBox):
     def __init__(self, title: Page) -> None:
-        self._title, self._top = _html("wb-title", _STYLE + title.html()), widgets.HBox()
+        self._title, self._top = _html("wb-title", _STYLE + title.html()), widgets.HBox(layout=_WRAPPED)
         self.tiles, self.status, self.legend = _html("wb-tiles"), _html("wb-status"), widgets.HTML()
         self.start = widgets.Button(description="Start sweep", button_style="primary")
         self.stop = widgets.Button(description="Stop")
