@@ -1,7 +1,9 @@
 """What `pytest --nbval` compares: verdicts, example values and shown source, but no timings, pictures or widgets."""
 
 import os
+import tempfile
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -9,6 +11,10 @@ import pytest
 
 # The kernels inherit this. A first download of the tokenizer would otherwise add outputs.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+_HERE = Path(__file__).parent
+
+collect_ignore = ["my_ops"]  # the reader's own work, from notebook 7
 
 _NOT_COMPARED = (
     "stderr",
@@ -40,6 +46,23 @@ def pytest_collectstart(collector: Any) -> None:
     if hasattr(collector, "skip_compare"):
         collector.skip_compare += _NOT_COMPARED
         collector.sanitize_patterns.update(_REWRITES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: Any) -> Generator[None, None, None]:
+    """Starts each lesson in an empty folder, so that it neither finds nor changes the reader's files."""
+    if not hasattr(item, "raise_cell_error") or item.path.parent != _HERE:
+        return (yield)
+    from nbval.plugin import RunningKernel
+
+    def start_elsewhere(name: str, **options: Any) -> RunningKernel:
+        folder = tempfile.TemporaryDirectory()
+        item.config.add_cleanup(folder.cleanup)
+        Path(folder.name, "recorded").symlink_to(_HERE / "recorded")
+        return RunningKernel(name, **options | {"cwd": folder.name})
+
+    with mock.patch("nbval.plugin.RunningKernel", start_elsewhere):
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,16 +2,19 @@
 
 import base64
 import os
-import shutil
+import tempfile
+import time
 from pathlib import Path
 from typing import Annotated
 
 import nbformat
 import typer
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from scripts._paths import NOTEBOOKS
 
+RECORDED = NOTEBOOKS / "recorded"
 WIDGET = "application/vnd.jupyter.widget-view+json"
 PLOTLY = "application/vnd.plotly.v1+json"
 
@@ -23,9 +26,23 @@ def _chosen(paths: list[Path] | None) -> list[Path]:
 
 
 def _executed(path: Path) -> nbformat.NotebookNode:
+    """Run it in an empty folder, so that it neither finds nor changes the files that a reader made with it."""
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    resources = {"metadata": {"path": path.parent}}
-    return NotebookClient(nbformat.read(path, as_version=4), record_timing=False, resources=resources).execute()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, RECORDED.name).symlink_to(RECORDED)
+        resources = {"metadata": {"path": folder}}
+        return NotebookClient(nbformat.read(path, as_version=4), record_timing=False, resources=resources).execute()
+
+
+def _save(notebook: nbformat.NotebookNode, path: Path) -> None:
+    notebook.metadata.pop("widgets", None)
+    for cell in notebook.cells:
+        if "outputs" in cell:  # progress bars and warnings, which name this machine's paths
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            for output in cell.outputs:  # it dies with the kernel, and would hide the static form
+                output.get("data", {}).pop(WIDGET, None)
+            cell.outputs = [output for output in cell.outputs if output.get("data") != {}]
+    nbformat.write(notebook, path)
 
 
 @app.command()
@@ -44,23 +61,32 @@ def sources(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> Non
 
 @app.command()
 def execute(paths: Annotated[list[Path] | None, typer.Argument()] = None) -> None:
-    """Run them, one at a time, and record their timings. Needs a GPU."""
+    """Run them, one at a time, and record their timings. Needs a GPU.
+
+    A notebook that fails keeps its saved outputs, and the others still run. Once all of the notebooks have run without
+    a failure, the recordings that none of them wrote are deleted.
+    """
     from scripts._measuring import require_gpu
 
     require_gpu()
-    if not paths:
-        shutil.rmtree(NOTEBOOKS / "recorded", ignore_errors=True)
-    os.environ.update(WORKBENCH_RECORD=str(NOTEBOOKS / "recorded"))
+    os.environ.update(WORKBENCH_RECORD=str(RECORDED))
+    earlier = {path: path.stat().st_mtime_ns for path in RECORDED.glob("*.json")}
+    has_failed = False
     for path in _chosen(paths):
-        notebook = _executed(path)
-        notebook.metadata.pop("widgets", None)
-        for cell in notebook.cells:
-            if "outputs" in cell:  # progress bars and warnings, which name this machine's paths
-                cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-                for output in cell.outputs:  # it dies with the kernel, and would hide the static form
-                    output.get("data", {}).pop(WIDGET, None)
-        nbformat.write(notebook, path)
-        print(f"executed {path.name}", flush=True)
+        start = time.monotonic()
+        try:
+            _save(_executed(path), path)
+        except (CellExecutionError, DeadKernelError) as error:
+            has_failed = True
+            print(f"{path.name} failed: {error}", flush=True)
+        else:
+            print(f"executed {path.name} in {time.monotonic() - start:.0f} s", flush=True)
+    if has_failed:
+        raise typer.Exit(1)
+    if not paths:
+        for path, written in earlier.items():
+            if path.stat().st_mtime_ns == written:
+                path.unlink()
 
 
 @app.command()

@@ -1,12 +1,16 @@
 import json
+import os
 import re
 import shutil
+from unittest import mock
 from xml.etree import ElementTree
 
 import nbformat
 import pytest
+import typer
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
+from scripts import refresh_notebooks
 from tests.support import ROOT, python
 
 # The lessons. The notebooks that `workbench new` puts in a folder below assert, and are saved without outputs.
@@ -14,7 +18,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_saved_from_a_gpu_small_and_with_pictures(path):
+def test_saved_with_timings_small_and_with_pictures(path):
     text = path.read_text()
     cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
     figures = [o["data"] for c in cells for o in c["outputs"] if "application/vnd.plotly.v1+json" in o.get("data", {})]
@@ -23,8 +27,32 @@ def test_saved_from_a_gpu_small_and_with_pictures(path):
     assert figures or not any(".plot(" in "".join(cell["source"]) for cell in cells)
     assert all("image/png" in figure for figure in figures)
     outputs = json.dumps([cell["outputs"] for cell in cells])
-    assert re.search(r"(Measured|passed \d+ cases?) on NVIDIA", outputs), "run `make notebooks` on a GPU"
+    if re.search(r"wb\.(bench|sweep|compare_\w+)\(", text):
+        assert re.search(r"(Measured|Recorded) on NVIDIA", outputs), "run `make notebooks` on a GPU"
+    assert "no recorded result" not in outputs
     assert "Left out" not in text
+
+
+def test_a_failing_notebook_costs_neither_the_others_nor_the_recordings(tmp_path, monkeypatch):
+    recorded = tmp_path / "recorded"
+    recorded.mkdir()
+    (recorded / "old.json").touch()
+    monkeypatch.setattr(refresh_notebooks, "NOTEBOOKS", tmp_path)
+    monkeypatch.setattr(refresh_notebooks, "RECORDED", recorded)
+    monkeypatch.setattr("scripts._measuring.require_gpu", lambda: None)
+    writes = "import os\nopen('stray', 'w')\nopen(os.environ['WORKBENCH_RECORD'] + '/new.json', 'w')\nprint('ran')"
+    for name, source in (("1", "1 / 0"), ("2", writes)):
+        nbformat.write(new_notebook(cells=[new_code_cell(source)]), tmp_path / f"{name}.ipynb")
+
+    with mock.patch.dict(os.environ):
+        with pytest.raises(typer.Exit):
+            refresh_notebooks.execute()
+        assert nbformat.read(tmp_path / "2.ipynb", 4).cells[0].outputs[0].text == "ran\n"
+        assert sorted(os.listdir(recorded)) == ["new.json", "old.json"]
+        (tmp_path / "1.ipynb").unlink()
+        refresh_notebooks.execute()
+    assert os.listdir(recorded) == ["new.json"]
+    assert not (tmp_path / "stray").exists()
 
 
 def changed_first_notebook():
@@ -64,6 +92,7 @@ def small_notebooks():
         "misspelt": [saved("%%cdua\nassert False")],
         "bad_option": [saved("%timeit -Z 1")],
         "timed": [saved("%%time\n1 / 0"), saved("%%timeit\n[][0]"), saved("%time {}['key']")],
+        "writes": [saved("open('stray', 'w').close()")],
         "results": [
             *(shown({"text/plain": f"{title}\nold"}, {"text/plain": f"{title}\nnew"}) for title in titles),
             shown({widget: {"model_id": "old"}}, {widget: {"model_id": "new"}}),
@@ -109,3 +138,4 @@ def test_a_notebook_fails_on_each_fault_and_names_the_cell(tmp_path):
         assert said in failures.pop((f"{name}.ipynb", f"Cell {number}"))
         assert f"{name}.ipynb::Cell {number}" in done.stdout
     assert failures == {}
+    assert not (tmp_path / "stray").exists()
