@@ -9,10 +9,11 @@ import torch
 
 from ..checking import Checker, CheckReport, load_tensors, require_sanitizer, run_check, run_sanitizer
 from ..common import tensors_in
-from ..declaring import Impl, Op, resolve
+from ..declaring import Config, Impl, Op, resolve
 from ..isolation import gpu_lock
 from ..recorded_calls import holds_calls
 from ..views import progress_bar
+from ._assembly import move_config
 from ._tensors import Tensors, cases_to_check, with_tensors
 
 
@@ -27,7 +28,7 @@ def check(
 ) -> CheckReport:
     """Compare implementations with their reference, and raise `Mismatch` at the first wrong result.
 
-    An op stands for all of its own implementations. Other keywords narrow the cases.
+    An op stands for all of its own implementations. Other keywords set config parameters or narrow the cases.
 
     model: a name in `models`, a config.json or its folder, or a list of them. Each sets those of `experts`,
         `top_k`, `hidden` and `vocab` that the cases have and no keyword gives, and a built-in op's router.
@@ -38,7 +39,8 @@ def check(
     sanitize: True, or the name of a tool, to also run the cases under compute-sanitizer.
     isolate: whether to run in a worker process. The default is True on a GPU and False on a CPU.
     """
-    impls, config = resolve(targets), dict(config or {})
+    impls = resolve(targets)
+    config = _with_config_keywords(impls, config, case)
     saved = None
     if isinstance(tensors, (str, os.PathLike)) and not holds_calls(tensors := os.path.expanduser(tensors)):
         saved = load_tensors(tensors)
@@ -65,3 +67,16 @@ def check(
             run_sanitizer(Checker(impls, saved), cases, config, tool)
         notes.append(f"compute-sanitizer ({tool}) found nothing.")
     return dataclasses.replace(report, notes=[*report.notes, *notes])
+
+
+def _with_config_keywords(impls: list[Impl], config: Mapping[str, Any] | None, keywords: dict[str, Any]) -> Config:
+    """Return `config` with the keywords that are config parameters, which are taken out of `keywords`."""
+    if not isinstance(config, Mapping | None):
+        raise TypeError(f"config is {type(config).__name__} but must be a dict, such as {{'BLOCK': 256}}")
+    given: Config = dict(config or {})
+    moved: Config = {}
+    for impl in impls:
+        move_config(impl, keywords, moved)
+    if twice := given.keys() & moved.keys():
+        raise ValueError(f"{min(twice)} is given twice, as a keyword and in config")
+    return given | moved

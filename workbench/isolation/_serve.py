@@ -83,9 +83,24 @@ def _reply_to(host: _Host, request: bytes) -> bytes:
     return dumps(reply)
 
 
-def _picklable(error: Exception) -> Exception:
+class _Raised:
+    """Unpickles as the error, with attributes and notes that its own `__reduce__` may drop, as Triton's errors do."""
+
+    def __init__(self, error: Exception, extras: dict[str, Any]) -> None:
+        self._error, self._extras = error, extras
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_extras, (self._error, self._extras)
+
+
+def _with_extras(error: Exception, extras: dict[str, Any]) -> Exception:
+    vars(error).update(extras)
+    return error
+
+
+def _picklable(error: Exception) -> _Raised:
     explain_unwritable_cache(error)
-    trace = "".join(traceback.format_exception(error))
+    trace, notes = traceback.TracebackException.from_exception(error), list(getattr(error, "__notes__", []))
     # Pickling drops an error's cause, and for an error in a helper Triton gives the reason only in the cause.
     while type(error).__name__ == "CompilationError" and isinstance(error.__cause__, Exception):
         if not hasattr(error.__cause__, "src"):
@@ -96,5 +111,8 @@ def _picklable(error: Exception) -> Exception:
     except Exception:
         error = RuntimeError(f"{type(error).__name__}: {error}")
     if not getattr(error, "_hides_traceback", False):
-        error.add_note(f"In the worker process:\n{trace}")
-    return error
+        notes.append(f"In the worker process:\n{''.join(trace.format())}")
+    extras: dict[str, Any] = {"__notes__": notes} if notes else {}
+    with contextlib.suppress(Exception):  # a notebook finds the user's lines in it
+        extras["_worker_traceback"] = loads(dumps(trace))
+    return _Raised(error, extras)

@@ -7,6 +7,7 @@ from typing import Any
 from serving_kernels.runtime import CompileError, CompileWarning
 
 from ._cuda_cell import compile_cell
+from ._tracebacks import shorten_tracebacks
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -35,6 +36,7 @@ def load_ipython_extension(shell: Any) -> None:
         print(f"Compiled {', '.join(kernels)}{', with warnings:' if said else '.'}", *said, sep="\n")
 
     shell.register_magic_function(cuda, "cell")
+    shorten_tracebacks(shell)
 
 
 def register_in_running_shell() -> None:

@@ -19,5 +19,7 @@ def show_source(kernel: Any) -> Any:
         language, text = "python" if kernel.suffix == ".py" else "c++", kernel.read_text(encoding="utf-8")
     else:
         function = kernel.function if isinstance(kernel, Impl) else getattr(kernel, "fn", kernel)
+        if not (callable(function) or inspect.ismodule(function) or inspect.iscode(function)):
+            raise TypeError(f"kernel is {type(kernel).__name__} but must be a kernel, a function or a Path")
         language, text = "python", inspect.getsource(function)
     return Markdown(f"````{language}\n{text.rstrip()}\n````")

@@ -2,8 +2,6 @@ import sys
 
 import pytest
 import torch
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 import workbench as wb
 from serving_kernels.runtime import CudaKernel
@@ -14,17 +12,6 @@ from workbench.notebook import register_in_running_shell
 
 FILL = "__global__ void fill(T* x) {\n  x[threadIdx.x] = VALUE;\n}\n"
 TEMPLATE = "template <class E, int N>\n__global__ void __launch_bounds__(32 * (N + 1)) fill(E* x) { *x = N; }\n"
-
-
-@pytest.fixture
-def shell(monkeypatch, tmp_path):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell puts its own there
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-    register_in_running_shell()
-    yield shell
-    shell.cleanup()
-    InteractiveShell.clear_instance()
 
 
 def kernels_of(shell, cell):
