@@ -6,6 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+# Defaults that turn on line numbers, which errors cite. Whatever a user chooses in JupyterLab's settings wins.
+_JUPYTER_CONFIG = Path(__file__).parents[1] / "notebook" / "jupyter_config"
+
 
 def shipped_notebooks() -> Path:
     """The notebooks' folder, which is inside the package in a wheel and beside it in a checkout."""
@@ -34,8 +37,9 @@ def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
 def lab_command(folder: Path, extra: Sequence[str]) -> list[str]:
     """The command to start JupyterLab, on loopback by default. Jupyter makes a token and prints it in the address."""
     first = min(path.name for path in shipped_notebooks().glob("*.ipynb"))
-    command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder.resolve()}"]
-    command += [f"--LabApp.default_url=/lab/tree/{first}"]
+    config_path = os.pathsep.join(filter(None, [os.environ.get("JUPYTER_CONFIG_PATH"), str(_JUPYTER_CONFIG)]))
+    command = ["/usr/bin/env", f"JUPYTER_CONFIG_PATH={config_path}", sys.executable, "-m", "jupyterlab"]
+    command += [f"--ServerApp.root_dir={folder.resolve()}", f"--LabApp.default_url=/lab/tree/{first}"]
     if not any(option.startswith(("--ip", "--ServerApp.ip")) for option in extra):
         command.append("--ip=127.0.0.1")
     if os.geteuid() == 0:  # usual in a container
