@@ -40,6 +40,9 @@ class Mismatch(AssertionError):
     def __str__(self) -> str:
         return dispatch("text", self)
 
+    def _repr_html_(self) -> str:
+        return dispatch("page", self).html()
+
     def plot(self) -> Any:
         """Draw the error map as a plotly figure."""
         return dispatch("plot", self)

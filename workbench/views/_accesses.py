@@ -34,12 +34,18 @@ def faulting_access(trace: Trace) -> Access | None:
     return trace.steps[-1].accesses[-1] if (trace.fault or "").startswith("out of bounds") else None
 
 
+def _outside(access: Access, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets that are not masked off and lie before the tensor's start, and those past its end."""
+    active = access.offsets[access.mask]
+    return active[active < 0], active[active >= span(layout.shape, layout.strides)]
+
+
 def summary(access: Access, layout: Layout | None) -> str:
     active = access.offsets[access.mask]
     text = f"{access.kind}s {active.size} of {access.tensor}"
     if layout is None:
         return text
-    outside = int(((active < 0) | (active >= span(layout.shape, layout.strides))).sum())
+    outside = sum(offsets.size for offsets in _outside(access, layout))
     between = int((~locate(layout, active)[2]).sum()) - outside
     counts = {"masked off": int((~access.mask).sum()), "between its rows": between, "outside it": outside}
     return ", ".join([text, *(f"{n} {place}" for place, n in counts.items() if n)])
@@ -73,27 +79,31 @@ class AccessMap:
     def html(self, position: int, everything: bool) -> str:
         """Draw this step's accesses in strong colours and earlier ones in faint, or with `everything` all in strong."""
         cells = np.zeros((2, len(self._rows), cdiv(self._end - self._start, self._bin)), int)
-        has_stray_address = False
+        has_stray_address, before, after = False, "", ""
+        pixels = min(16, _PIXELS // max(1, cells.shape[2]))
         for at, access, rows, columns, is_element in self._accesses:
             if at <= position:
                 mask, shown = access.mask.ravel(), is_element & np.isin(rows, self._rows)
                 places = np.searchsorted(self._rows, rows[shown]), (columns[shown] - self._start) // self._bin
-                state = len(_COLOURS) if access is self._faulting else _STATES[access.kind]
-                np.maximum.at(cells[int(everything or at == position)], places, np.where(mask, state, 1)[shown])
-                has_stray_address |= bool((mask & ~is_element).any())
-        strong = np.array([*_COLOURS.values(), _FAULT_COLOUR])
+                # The faulting access was never made, so its valid elements are faint.
+                is_strong = (everything or at == position) and access is not self._faulting
+                np.maximum.at(cells[int(is_strong)], places, np.where(mask, _STATES[access.kind], 1)[shown])
+                if access is self._faulting:
+                    early, late = _outside(access, self._layout)
+                    before, after = (
+                        _fault_row(early, "before its start", pixels),
+                        _fault_row(late, "past its end", pixels),
+                    )
+                else:
+                    has_stray_address |= bool((mask & ~is_element).any())
+        strong = np.array(list(_COLOURS.values()))
         faint = np.array([strong[0], *(f"{colour}5" for colour in strong[1:])])
         colours = np.where(cells[1] > 0, strong[cells[1]], faint[cells[0]])
-        pixels = min(16, _PIXELS // max(1, cells.shape[2]))
-        lines = [
-            f'<div style="display:flex;line-height:14px"><div style="width:72px;color:#888">{self._label(row)}</div>'
-            f"{strip(own, pixels)}</div>"
-            for row, own in zip(self._rows, colours, strict=True)
-        ]
+        lines = [_row(self._label(row), strip(own, pixels)) for row, own in zip(self._rows, colours, strict=True)]
         title = f"<b>{escape(self._name)}</b> <span {MUTED}>{self._caption()}</span>"
         if has_stray_address:
-            title += f' <span style="color:{_FAULT_COLOUR}">and addresses that are none of its elements</span>'
-        return f'<div style="margin:6px 20px 0 0">{title}{"".join(lines)}</div>'
+            title += " <b>and addresses that are none of its elements</b>"
+        return f'<div style="margin:6px 20px 0 0">{title}{before}{"".join(lines)}{after}</div>'
 
     def _label(self, row: int) -> str:
         leading = self._layout.shape[:-1]
@@ -108,6 +118,23 @@ class AccessMap:
         return ", ".join(parts)
 
 
-def legend() -> str:
-    keys = [f'<span style="background:{colour}">&emsp;</span> {name}' for name, colour in _COLOURS.items()]
-    return f'<div style="margin-top:6px;color:#888">{" &nbsp; ".join(keys)} &nbsp; (faint: at an earlier step)</div>'
+def _row(label: str, cells: str) -> str:
+    return f'<div style="display:flex;line-height:14px"><div style="width:72px;color:#888">{label}</div>{cells}</div>'
+
+
+def _fault_row(offsets: np.ndarray, place: str, pixels: int) -> str:
+    """A cell for each element that is out of bounds, as far as they fit, with their offsets below."""
+    if not (offsets := np.unique(offsets)).size:
+        return ""
+    first, last = offsets[0], offsets[-1]
+    which = f"element {first} is" if first == last else f"{offsets.size} elements, from {first} to {last}, are"
+    cells = strip([_FAULT_COLOUR] * min(offsets.size, _PIXELS // pixels), pixels)
+    return _row("outside", cells) + _row("", f'<span style="color:{_FAULT_COLOUR}">{which} {place}</span>')
+
+
+def legend(trace: Trace) -> str:
+    has_fault = faulting_access(trace) is not None
+    colours = _COLOURS | ({"out of bounds": _FAULT_COLOUR} if has_fault else {})
+    keys = [f'<span style="background:{colour}">&emsp;</span> {name}' for name, colour in colours.items()]
+    faint = "at an earlier step" + ", or stopped by the fault" * has_fault
+    return f'<div style="margin-top:6px;color:#888">{" &nbsp; ".join(keys)} &nbsp; (faint: {faint})</div>'

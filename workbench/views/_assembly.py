@@ -6,7 +6,8 @@ from ..common import handles
 from ..declaring import label
 from ..disassembly import Assembly, Kernel
 from ._assembly_source import source_html, source_text
-from ._page import Page
+from ._page import Page, count
+from ._strips import small_print
 
 
 @dataclass
@@ -14,10 +15,15 @@ class _AssemblyPage(Page):
     assembly: Assembly = field(kw_only=True)
 
     def text(self) -> str:
-        return f"{super().text()}\n{source_text(self.assembly, _distinct(self.assembly))}"
+        return f"{super().text()}\n{source_text(self.assembly, _distinct(self.assembly))}\n{self._setting()}"
 
     def html(self) -> str:
-        return f"<div>{super().html()}{source_html(self.assembly, _distinct(self.assembly))}</div>"
+        source = source_html(self.assembly, _distinct(self.assembly))
+        return f"<div>{super().html()}{source}{small_print(self._setting())}</div>"
+
+    def _setting(self) -> str:
+        setting = filter(None, [self.assembly.arch, label(self.assembly.case), label(self.assembly.config)])
+        return f"Compiled for {'; '.join(setting)}."
 
 
 @handles("page", Assembly)
@@ -26,13 +32,24 @@ def page(assembly: Assembly) -> Page:
     if len(rows) < len(assembly.kernels):
         for row, kernel in zip(rows, _distinct(assembly), strict=True):
             row["launches"] = str(assembly.kernels.count(kernel))
-    setting = "; ".join(filter(None, [assembly.arch, label(assembly.case), label(assembly.config)]))
     spills = [
         f"{kernel.name} uses local memory: loads {_widths(kernel.spill_loads)}; stores {_widths(kernel.spill_stores)}."
         for kernel in _distinct(assembly)
         if kernel.spill_loads or kernel.spill_stores
     ]
-    return _AssemblyPage(f"Assembly of {assembly.name}", [setting, rows, *spills], assembly=assembly)
+    return _AssemblyPage(
+        f"Assembly of {assembly.name}", [_answer(_distinct(assembly)), rows, *spills], assembly=assembly
+    )
+
+
+def _answer(kernels: list[Kernel]) -> str:
+    if not kernels:
+        return "It launches no kernel."
+    registers = f"{'up to ' * (len(kernels) > 1)}{count(max(kernel.registers for kernel in kernels), 'register')}"
+    cost = f"{sum(kernel.instructions for kernel in kernels):,} instructions and {registers} per thread"
+    if any(kernel.spill_loads or kernel.spill_stores for kernel in kernels):
+        return f"{cost}, with spills to slow local memory: give each thread fewer values to hold."
+    return f"{cost}, with no spills."
 
 
 def totals(kernel: Kernel) -> dict[str, str]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..common import handles
 from ..declaring import label
-from ..disassembly import Assembly, AssemblyDiff, Change, KernelDiff
+from ..disassembly import Assembly, AssemblyDiff, Change, Kernel, KernelDiff
 from ._assembly import totals
 from ._assembly_source import NO_LINE
-from ._page import Page, Table
+from ._page import Page, Small, Table
 
 _MAX_CHANGES = 40
 _MAX_OPCODES = 6
@@ -18,14 +18,35 @@ _MAX_OPCODES = 6
 def page(diff: AssemblyDiff) -> Page:
     before, after = _setting(diff.before), _setting(diff.after)
     shared = {name: value for name, value in before.items() if name in after and after[name] == value}
-    blocks: list[str | Table] = [label(shared)]
+    blocks: list[str | Table] = [_answer(diff)]
     for side, assembly, setting in (("before", diff.before, before), ("after", diff.after, after)):
         own = label({name: value for name, value in setting.items() if name not in shared})
         blocks.append(f"{side}: {assembly.name}{', ' if own else ''}{own}")
     for kernel in diff.kernels:
         blocks += [_totals(kernel), *_changes(kernel)]
     names = " and ".join(dict.fromkeys([diff.before.name, diff.after.name]))
-    return Page(f"Assembly diff of {names}", blocks)
+    return Page(f"Assembly diff of {names}", [*blocks, Small(f"Both with {label(shared)}." if shared else "")])
+
+
+def _answer(diff: AssemblyDiff) -> str:
+    if all(kernel.before and kernel.after and not kernel.changes for kernel in diff.kernels):
+        return "Both compile to the same opcodes."
+    before = _costs([kernel.before for kernel in diff.kernels if kernel.before])
+    after = _costs([kernel.after for kernel in diff.kernels if kernel.after])
+    changes = [
+        f"{name} stay at {old:,}" if old == after[name] else f"{name} go from {old:,} to {after[name]:,}"
+        for name, old in before.items()
+        if old or after[name]
+    ]
+    return f"{'; '.join(changes).capitalize()}."
+
+
+def _costs(kernels: list[Kernel]) -> dict[str, int]:
+    return {
+        "instructions": sum(kernel.instructions for kernel in kernels),
+        "registers": max((kernel.registers for kernel in kernels), default=0),
+        "spill bytes": sum(kernel.spill_bytes for kernel in kernels),
+    }
 
 
 def _setting(assembly: Assembly) -> dict[str, Any]:

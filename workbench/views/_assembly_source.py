@@ -6,6 +6,7 @@ from html import escape
 
 from ..disassembly import Assembly, Kernel, Line
 from ._code import highlighted
+from ._strips import small_print
 
 NO_LINE = "(no source line)"
 
@@ -54,7 +55,7 @@ def source_html(assembly: Assembly, kernels: list[Kernel]) -> str:
         notes.append(f"The last {len(rows) - _MAX_ROWS} rows are left out.")
     if limit:
         notes.append('.at("text") shows fewer lines with longer lists, and print() of that shows everything.')
-    return f'<div style="{_CODE}">{body}</div><div style="color:#888;margin-top:4px">{" ".join(notes)}</div>'
+    return f'<div style="{_CODE}">{body}</div>{small_print(" ".join(notes))}'
 
 
 def _files(assembly: Assembly, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel, list[Line | None]]]:

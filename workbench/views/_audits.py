@@ -2,7 +2,9 @@
 
 from ..common import handles
 from ..tuning import Audit
-from ._page import Page, count
+from ._page import Page, Small, count
+
+_REMEDY = "Sweep these cases again with wb.sweep, and call .export() on the result to replace their entries."
 
 
 @handles("page", Audit)
@@ -11,5 +13,8 @@ def page(audit: Audit) -> Page:
         return Page(f"Audit of {audit.op}: no table for {audit.machine.arch}")
     scope = f"on {audit.machine}" if audit.timed else "without a GPU, so speed was not checked"
     verdict = "passed" if audit.ok else count(len(audit.findings), "finding")
-    findings = [f"{finding.kind}: {finding.entry}: {finding.detail}" for finding in audit.findings]
-    return Page(f"Audit of {audit.op}: {verdict}", [f"Entries checked: {audit.entries}, {scope}.", *findings])
+    findings = [{"finding": each.kind, "entry": each.entry, "detail": each.detail} for each in audit.findings]
+    return Page(
+        f"Audit of {audit.op}: {verdict}",
+        ["" if audit.ok else _REMEDY, findings, Small(f"Entries checked: {audit.entries}, {scope}.")],
+    )

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..common import handles
 from ..graph_bench import GenerationComparison, GraphComparison
-from ._page import Page, count, microseconds
+from ._page import Page, Small, count, microseconds
 from ._timings import NONE_RECORDED, provenance, ratio_cells
 
 METRICS = {
@@ -39,7 +39,7 @@ def steps_page(result: GraphComparison) -> Page:
         f"{phase}: {ratio.value:.2f}x ({ratio.low:.2f} to {ratio.high:.2f}), {_VERDICTS[result.verdicts[phase]]}."
         for phase, ratio in result._ratios.items()
     ]
-    return Page(headline, [f"{provenance(result)}.", method, table, *verdicts])
+    return Page(headline, [*verdicts, table, Small(method), Small(f"{provenance(result)}.")])
 
 
 @handles("page", GenerationComparison)
@@ -54,7 +54,18 @@ def generations_page(result: GenerationComparison) -> Page:
         f"{sum(first.counts)} tokens. Ratios are to {first.variant}, and above 1 is faster."
     )
     tables = [[_metric_row(row) for row in result._rows if row["metric"] == metric] for metric in METRICS]
-    return Page(headline, [f"{provenance(result)}.", method, *others, *tables, *left_out])
+    rates = [row for row in result._rows if row["metric"] == "throughput"]
+    answer = _throughput(max(rates[1:] or rates, key=lambda row: row["mean"]), first.variant)
+    small_print = [Small(method), Small(f"{provenance(result)}.")]
+    return Page(headline, [answer, *others, *tables, *left_out, *small_print])
+
+
+def _throughput(row: dict[str, Any], baseline: str) -> str:
+    rate = f"{row['variant']} generates {row['mean']:,.0f} tokens/s"
+    if row["variant"] == baseline:
+        return f"{rate}."
+    ratio = ratio_cells(row)
+    return f"{rate}, {ratio['ratio']} as many as {baseline} ({ratio['95% interval']}): {ratio['verdict']}."
 
 
 def _metric_row(row: dict[str, Any]) -> dict[str, str]:

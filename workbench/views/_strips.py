@@ -1,9 +1,16 @@
-"""A row of coloured cells, in HTML that JupyterLab does not sanitise away in a saved notebook."""
+"""Rows of coloured cells and small print, in HTML that JupyterLab does not sanitise away in a saved notebook."""
 
 import itertools
 from collections.abc import Iterable
 
+from ._page import Page, Small
+
 MUTED = 'style="color:#888"'
+
+
+def small_print(text: str) -> str:
+    """For a page that ends with HTML of its own."""
+    return Page("", [Small(text)]).html()
 
 
 def strip(colours: Iterable[str], pixels: int) -> str:

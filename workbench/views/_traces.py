@@ -8,8 +8,8 @@ from ..common import handles
 from ..stepping import Step, Trace
 from . import _accesses, _values
 from ._code import highlighted
-from ._page import Page, Table, count
-from ._strips import MUTED
+from ._page import Page, count
+from ._strips import MUTED, small_print
 
 _MAX_STEPS_LISTED = 40
 _MAX_BLOCKS_DRAWN = 4
@@ -17,13 +17,21 @@ _CODE = "font-family:monospace;font-size:12px;line-height:17px"
 
 
 def trace_heading(trace: Trace) -> Page:
-    axes = max([1, *(axis + 1 for axis, size in enumerate(trace.grid) if size > 1)])
     ending = "stopped by a fault" if trace.fault else "cut short" if trace.cut else "ran to its end"
-    facts = f"{count(len(trace.steps), 'step')}, in a grid of {list(trace.grid[:axes])}."
+    return Page(
+        f"Trace of {trace.kernel}, program {list(trace.program[: _axes(trace)])}: {ending}",
+        [trace.fault or "", f"The trace is cut: {trace.cut}." if trace.cut else ""],
+    )
+
+
+def _axes(trace: Trace) -> int:
+    return max([1, *(axis + 1 for axis, size in enumerate(trace.grid) if size > 1)])
+
+
+def _conditions(trace: Trace) -> str:
+    facts = f"{count(len(trace.steps), 'step')}, in a grid of {list(trace.grid[: _axes(trace)])}."
     before = f"It follows {', '.join(trace.launches[:-1])}." if len(trace.launches) > 1 else ""
-    about = " ".join(filter(None, [facts, before, *(note.rstrip(".") + "." for note in trace.notes)]))
-    blocks: list[str | Table] = [about, trace.fault or "", f"The trace is cut: {trace.cut}." if trace.cut else ""]
-    return Page(f"Trace of {trace.kernel}, program {list(trace.program[:axes])}: {ending}", blocks)
+    return " ".join(filter(None, [facts, before, *(note.rstrip(".") + "." for note in trace.notes)]))
 
 
 def _effects(trace: Trace, step: Step) -> list[str]:
@@ -53,7 +61,7 @@ class _TracePage:
             changes = [f"{name} = {_values.brief(step.values[name])}" for name in step.changed]
             changes = [", ".join(changes)] if step.source.startswith("def ") else changes
             lines += [f"{'':19}{indent}{effect}" for effect in [*_effects(trace, step), *changes]]
-        return "\n".join(lines)
+        return "\n".join([*lines, _conditions(trace)])
 
     def html(self) -> str:
         trace, is_overview = self.trace, self.trace.position is None and not self.trace.fault
@@ -75,11 +83,12 @@ class StepView:
         effects = escape("; ".join(_effects(trace, step)))
         title = f"<b>Step {position}</b>: {place}, line {step.line}" + (f": {effects}" if effects else "")
         memory = "".join(picture.html(position, is_overview) for picture in self._access_maps)
+        legend = _accesses.legend(trace) if memory else ""
         return (
             f'<div style="{_CODE}"><div style="margin:4px 0">{title}</div><div style="display:flex;flex-wrap:wrap">'
             f'<div style="flex:3 1 480px;overflow-x:auto;margin:0 16px 6px 0">{self._source(position)}</div>'
             f'<div style="flex:2 1 390px;overflow-x:auto">{self._variables(step)}</div></div>'
-            f'<div style="display:flex;flex-wrap:wrap">{memory}</div>{_accesses.legend() if memory else ""}</div>'
+            f'<div style="display:flex;flex-wrap:wrap">{memory}</div>{legend}</div>{small_print(_conditions(trace))}'
         )
 
     def _source(self, position: int) -> str:

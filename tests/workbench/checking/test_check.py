@@ -263,3 +263,25 @@ def test_an_output_that_overlaps_another_argument_is_refused():
     assert wb.check(op.impl(op.reference, name="same"), shift=8).passed
     with pytest.raises(ValueError, match="out is written and overlaps x"):
         wb.check(op, shift=4)
+
+
+def test_a_keyword_sets_a_config_parameter():
+    ragged = run_cell(ROW_SUM.replace("triton.cdiv(x.shape[2], BLOCK)", "x.shape[2] // BLOCK"))["tiled"]
+    assert wb.check(ragged, BLOCK=32, tokens=1).passed == 1
+    with pytest.raises(wb.Mismatch) as caught:
+        wb.check(ragged.op, BLOCK=128)
+    assert caught.value.config == {"BLOCK": 128}
+    with pytest.raises(ValueError, match="BLOCK is given twice"):
+        wb.check(ragged, BLOCK=32, config={"BLOCK": 64})
+
+
+def test_conditions_come_last_in_small_print():
+    op = doubling()
+    report = wb.check(op.impl(lambda x: x + x, name="right"), isolate=False)
+    assert repr(report).splitlines()[-1].startswith("right: passed 1 case")
+    assert 'opacity:.75">right: passed' in report._repr_html_()
+    with pytest.raises(wb.Mismatch) as caught:
+        wb.check(op.impl(lambda x: x, name="wrong"), isolate=False)
+    first_words = [line.split()[0] for line in str(caught.value).splitlines()]
+    assert first_words == ["wrong", "pattern:", "result", *["#" * 40] * 3, "case:", "variant:"]
+    assert 'opacity:.75">  case:' in caught.value._repr_html_()

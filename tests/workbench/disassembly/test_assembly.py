@@ -134,6 +134,8 @@ def test_a_forced_spill_is_reported(crowded):
     assert crowded.spill_loads
     assert crowded.spill_stores
     assert "uses local memory" in repr(crowded)
+    assert "with spills" in repr(crowded).splitlines()[1]
+    assert repr(crowded).splitlines()[-1].startswith("Compiled for sm_")
 
 
 def test_widths_are_read_from_modifiers():
@@ -147,6 +149,8 @@ def test_a_diff_names_the_lines_whose_opcodes_differ(tiled, aligned):
     (load,) = [change for change in diff.changes if "tl.load" in change.text]
     assert (load.before["LDG.E.128"], load.after["LDG.E.128"]) == (1, 4)
     assert "after: tiled, num_warps=1" in repr(diff)
+    assert repr(diff).splitlines()[1].startswith(f"Instructions go from {diff.before.kernels[0].instructions} to")
+    assert repr(diff).splitlines()[-1].startswith("Both with arch=")
     assert "+3 LDG.E.128" in diff._repr_html_()
 
     def moved(line):

@@ -30,7 +30,9 @@ def test_the_figures_of_known_waits(clock):
     assert figures.loc["throughput", "mean"] == pytest.approx(6 / 0.019)
     assert rows.loc["new", "ratio"].tolist() == pytest.approx([0.5, 2, 2, 19 / 24.5])
     assert rows.loc["new", "verdict"].tolist() == ["slower", "faster", "faster", "slower"]
-    assert repr(result).startswith("Timings of toy\nMeasured on GPU")
+    headline, answer, *_, provenance = repr(result).splitlines()
+    assert (headline, provenance) == ("Timings of toy", "Measured on GPU (torch 2), 2030-01-01.")
+    assert f"generates {result.frame['mean'].iloc[-1]:,.0f} tokens/s" in answer
     assert [trace.x for trace in result.plot().data][:3] == [(10, 20), (2, 1), (1.5, 0.75)]
 
 
@@ -75,7 +77,7 @@ def test_a_missing_peer_is_left_out_with_the_reason(clock):
         yield from no_such_package.generate()
 
     result = compare_generations({"peer": peer, "<ours>": generator(clock)}, rounds=5)
-    assert repr(result).endswith("Left out: peer: No module named 'no_such_package'")
+    assert "Left out: peer: No module named 'no_such_package'" in repr(result)
     assert set(result.frame.verdict) == {"baseline"}
     assert "<ours>" not in result._repr_html_()
     assert "Left out" in repr(compare_generations({"peer": peer}))

@@ -42,8 +42,9 @@ def test_each_phase_gets_its_own_verdict_and_pays_for_padding(clock):
     assert result.verdicts == {"prefill": "slower", "decode": "faster"}
     assert result.policy() == GraphPolicy(prefill=False, decode=True)
     lines = repr(result).splitlines()
-    assert lines[:2] == ["Graphs of step", "Measured on GPU (torch 2), 2030-01-01."]
-    assert lines[-2:] == [
+    assert lines[-1] == "Measured on GPU (torch 2), 2030-01-01."
+    assert lines[:3] == [
+        "Graphs of step",
         "prefill: 0.66x (0.66 to 0.66), graphs are slower.",
         "decode: 4.00x (4.00 to 4.00), graphs are faster.",
     ]

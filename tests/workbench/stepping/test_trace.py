@@ -1,4 +1,5 @@
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -274,3 +275,17 @@ def test_the_last_programs_of_a_large_grid_are_tried_too():
     assert "program (781" in wb.trace(launch, ragged, ragged.clone()).fault
     assert "the first 128 and the last 128 of 782" in str(wb.trace(launch, whole, whole.clone()))
     assert wb.trace(launch, whole, whole.clone(), program=-1).program == (781, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("shift", "cells", "said"),
+    [(1, 1, "element 8 is past its end"), (-3, 3, "3 elements, from -3 to -1, are before its start")],
+)
+def test_only_the_elements_out_of_bounds_are_drawn_as_the_fault(shift, cells, said):
+    trace = wb.trace(copy[(1,)], torch.ones(8), torch.ones(8), shift, 8)
+    html = trace._repr_html_()
+    assert re.findall(r'width:(\d+)px;background:#e33"', html) == [str(16 * cells)]
+    assert said in html
+    assert said not in trace.at(0)._repr_html_()
+    assert repr(trace).splitlines()[1] == trace.fault
+    assert repr(trace).endswith("3 steps, in a grid of [1].")
