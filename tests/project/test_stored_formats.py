@@ -12,6 +12,7 @@ from workbench.declaring import fingerprint
 from workbench.tuning import Store
 
 VERSION_1 = Path(__file__).with_name("version_1")
+VERSION_2 = Path(__file__).with_name("version_2")
 
 
 def test_a_tuned_table():
@@ -32,6 +33,13 @@ def test_a_benchmark():
 def test_a_sweep():
     (sweep,) = wb.load(VERSION_1 / "sweep.json")
     assert (len(sweep.rejected), [trial.us for trial in sweep.best]) == (6, [1.435, 2.068])
+
+
+def test_results_with_times_in_a_chain():
+    bench, sweep, profile = (wb.load(VERSION_2 / f"{kind}.json")[0] for kind in ("bench", "sweep", "profile"))
+    assert (bench.frame.us.round(2).tolist(), bench.method) == ([1.5, 1.67], "in a chain, behind its producer")
+    assert ([trial.us for trial in sweep.best], sweep.chain) == ([5.213], True)
+    assert profile.bound == "bank conflicts"
 
 
 def test_a_comparison_of_graphs():

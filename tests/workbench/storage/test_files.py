@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.support import ROOT
 
-SAMPLES = ROOT / "tests/project/version_1"
+SAMPLES = ROOT / "tests/project"
 MISSING = object()
 
 
@@ -37,10 +37,10 @@ def load_changed(folder, document, place, value):
 
 
 def sample(kind):
-    return json.loads((SAMPLES / f"{kind}.json").read_text())
+    return json.loads((SAMPLES / (f"{kind}.json" if "/" in kind else f"version_1/{kind}.json")).read_text())
 
 
-@pytest.mark.parametrize("kind", ["bench", "sweep", "graphs", "generations"])
+@pytest.mark.parametrize("kind", ["bench", "sweep", "graphs", "generations", "version_2/bench", "version_2/profile"])
 @settings(max_examples=150)
 @given(data=st.data())
 def test_a_damaged_file_is_refused_or_can_be_shown(tmp_path, kind, data):
@@ -54,7 +54,7 @@ def test_a_damaged_file_is_refused_or_can_be_shown(tmp_path, kind, data):
     else:
         assert repr(result)
         assert result._repr_html_()
-        assert len(result.frame) or place in [("timings",), ("trials",)]
+        assert isinstance(result, wb.Profile) or len(result.frame) or place in [("timings",), ("trials",)]
 
 
 @pytest.mark.parametrize(
