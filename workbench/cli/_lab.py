@@ -24,6 +24,8 @@ def copy_notebooks(folder: Path) -> tuple[list[Path], list[Path]]:
         relative = original.relative_to(source)
         if not original.is_file() or any(part.startswith((".", "__")) for part in relative.parts):
             continue
+        if relative.parts[0] == "my_ops":  # a reader's own work in a checkout
+            continue
         target = folder / relative
         if not os.path.lexists(target):
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -84,4 +84,4 @@ def move_config(impl: Impl, keywords: dict[str, Any], config: Config) -> None:
     impl._check_config(config)
     for name, value in config.items():
         if isinstance(value, (list, range)) and value not in impl.space.get(name, [value]):
-            raise TypeError(f"{name} is {value!r} but must be one value; compare two configs with .diff")
+            raise TypeError(f"{name} is {value!r} but must be one value; wb.sweep takes several")
