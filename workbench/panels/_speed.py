@@ -62,6 +62,8 @@ class Speed:
         elif self.recorded:  # the recorded peers are from another run, so they are drawn but give no ratio
             tile.bars = self._bars(self.us) if bench and bench.method == self.recorded.method else []
             tile.lines.append(f"Recorded on {self.recorded.machine.card}.")
+            if not tile.bars:
+                tile.lines.append("No peers were recorded in the same way.")
         else:
             tile.lines.append("By your timer.")
         return tile
@@ -84,7 +86,7 @@ class Speed:
         if not self._rows[own["baseline"]]["peer"]:
             return ""
         if own["verdict"] in ("same", "unresolved"):
-            return ", level with the best peer" if own["verdict"] == "same" else ", too noisy to rank by the best peer"
+            return ", level with the best peer" if own["verdict"] == "same" else ", within noise of the best peer"
         return f", {max(own['ratio'], 1 / own['ratio']):.2f}x {own['verdict']} than the best peer"
 
     def _against_incumbent(self) -> str:

@@ -242,7 +242,8 @@ def test_without_a_gpu_only_a_recording_of_this_source_is_shown(tuner, tmp_path,
     monkeypatch.chdir(tmp_path)
 
     panel = tuner(moody).wait(120)
-    assert "10.00 us\nRecorded on Some GPU.\nBest so far: moody, 5.00 us" in repr(panel)
+    assert "10.00 us\nRecorded on Some GPU.\nNo peers were recorded" in repr(panel)
+    assert "Best so far: moody, 5.00 us" in repr(panel)
     assert "Map: Recorded by a custom timer, on Some GPU" in tab(panel, "Provenance")
     assert list(column(swept(panel), 1).values()) == ["★ 5.00", "10.00"]
 
