@@ -17,7 +17,7 @@ from serving_kernels.tooling import autotuning
 from ..common import Machine, this_arch, this_machine, toolkit_program
 from ..declaring import Case, Config, Impl, Op, chosen_config, make_inputs, plain, timed_source
 from ..disassembly import Kernel, assemble
-from ..isolation import Settings, dumps, loads
+from ..isolation import Settings, dumps, loads, raise_if_cancelled
 from ._report import read_report
 from ._result import Profile
 
@@ -82,11 +82,15 @@ def _run(command: list[str]) -> tuple[int, str]:
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
     ) as process:  # fmt: skip
         try:
-            output, _ = process.communicate(timeout=_TIMEOUT)
+            for _second in range(_TIMEOUT):
+                raise_if_cancelled()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output, _ = process.communicate(timeout=1)
+                    return process.returncode, output
+            raise TimeoutError(f"Nsight Compute did not finish within {_TIMEOUT} s")
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    return process.returncode, output
 
 
 class ProfilerError(OSError):
