@@ -65,6 +65,7 @@ class Timer(Checker):
         launchers, configs = zip(*(self.launcher(name, case, {}) for name in launches), strict=True)
         samples = {}
         for cache in ("warm", "cold"):
+            torch.cuda.empty_cache()  # the last graphs' memory cannot be freed during a capture
             graph_timer = self.graph_timer(case, cache)
             sized = [(launch, _CAPTURES, graph_timer.calls_for(launch)) for launch in launchers]
             samples[cache] = interleaved([graph_timer.sampler(*each) for each in sized], rounds)

@@ -21,7 +21,7 @@ _MAX_PRIVATE_BYTES = 2**28
 # Microseconds. Half of this dwarfs the cost of starting a replay, and more calls would only take longer to measure.
 _LONG_REPLAY = 5000
 # Microseconds. A time in a chain is a difference, which noise can take to zero or below.
-_RESOLUTION = 0.05
+RESOLUTION = 0.05
 
 
 class GraphTimer:
@@ -76,7 +76,9 @@ class GraphTimer:
 
     def calls_for(self, launch: Callable[..., Any]) -> int:
         """How many calls a graph of this launcher needs. A slow one, such as eager torch, needs fewer."""
-        calls, sample = self.calls, self.sampler(launch, calls=min(self.calls, _MIN_CALLS))
+        if (calls := self.calls) < 2 * _MIN_CALLS:
+            return calls
+        sample = self.sampler(launch, calls=_MIN_CALLS)
         us = min(sample(), sample())
         while calls >= 2 * _MIN_CALLS and calls * us > _LONG_REPLAY:
             calls //= 2
@@ -107,7 +109,7 @@ class GraphTimer:
 
         def sample() -> float:
             times = {sampler: sampler() for sampler in next(orders)}
-            return max(_RESOLUTION, times[whole] - times[empty])
+            return max(RESOLUTION, times[whole] - times[empty])
 
         return sample
 

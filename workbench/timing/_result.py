@@ -20,6 +20,7 @@ from ..common import (
 from ..declaring import label
 from ._comparison import Change, Comparison, widened
 from ._floors import Floors
+from ._graph_timer import RESOLUTION
 
 # Within this factor of the floor, tuning has nothing left to find.
 _AT_FLOOR = 1.1
@@ -96,6 +97,12 @@ class Bench(Savable):
     def _samples(self, timing: Timing) -> list[float]:
         return timing.chain if self.chain else timing.cold if self.cache == "cold" else timing.warm
 
+    def _is_drowned(self, timing: Timing) -> bool:
+        """Whether the noise of the rest of the chain is as large as the time itself, and often took it to zero."""
+        return (
+            self.chain and timing.launches > 0 and sum(us <= RESOLUTION for us in timing.chain) > len(timing.chain) / 10
+        )
+
     def _limits(self, timings: list[Timing]) -> tuple[float, float]:
         """A case's floor by its bytes and by its arithmetic. The second is 0 if a right candidate disproves it."""
         assert self.floors is not None
@@ -120,16 +127,19 @@ class Bench(Savable):
             for timing in timings:
                 us, floor = self._us(timing), max(memory_us, compute_us)
                 ratio = paired_ratio(self._samples(baseline), self._samples(timing))
+                is_noise = self._is_drowned(timing) or self._is_drowned(baseline)
+                verdict = {"verdict": "unresolved"} if is_noise and timing is not baseline else {}
                 rows.append({
                     "case": label(timing.case), "impl": timing.impl, "peer": timing.impl in peers,
                     "us": us, "gbps": timing.nbytes / us / 1000, "nbytes": timing.nbytes,
-                    "floor_us": floor, "at_floor": us <= _AT_FLOOR * floor,
-                    "baseline": baseline.impl, **ratio._columns(timing is baseline),
+                    "floor_us": floor, "at_floor": us <= _AT_FLOOR * floor and not is_noise,
+                    "baseline": baseline.impl, **ratio._columns(timing is baseline) | verdict,
                     "cold_us": statistics.median(timing.cold), "warm_us": statistics.median(timing.warm),
                     "host_us": timing.host_us, "launches": timing.launches,
                     "config": label(timing.config), "fault": timing.fault, "parameters": timing.case,
                     "chain_us": statistics.median(timing.chain) if timing.chain else math.nan,
                     "flops": timing.flops, "tflops": timing.flops / us / 1e6, "compute_floor_us": compute_us,
+                    "too_noisy": is_noise,
                 })  # fmt: skip
         return rows
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from serving_kernels.tooling import LightDispatchMode
+from serving_kernels.runtime import tables_dir
+from serving_kernels.tooling import LightDispatchMode, table_paths
 
 from ..common import Progress, paired_ratio
 from ..declaring import DECLARATION, Case, Impl, Unsupported, label
@@ -111,6 +112,10 @@ def compare_launchers(
     notes += [f"{t.impl} is timed, but wrong at {label(t.case)}: {t.fault}" for t in bench.timings if t.fault]
     if not (changes := _changes(bench)):
         raise ValueError("\n".join([f"no implementation of {op.name} could be timed in both revisions", *notes]))
+    if any(path.is_relative_to(tables_dir()) for path in table_paths(op.name, bench.machine.arch)):
+        notes.append(
+            "Your own tuned table of this op overrides both revisions' tables, so a change to those may not show."
+        )
     notes.append("Both sides were checked, and then took turns in one run.")
     return Comparison(op.name, bench.machine, bench.method, sides[0].title, sides[1].title, changes, notes)
 

@@ -80,6 +80,9 @@ def _table_row(row: dict[str, Any], varying: list[str], is_first: bool, has_flop
 
 def _summary(name: str, mean: float, rows: list[dict[str, Any]], baseline: str) -> str:
     own = [row for row in rows if row["impl"] == name]
+    if noisy := sum(row["too_noisy"] for row in own):
+        advice = "give the op a shorter producer, or use an idle GPU"
+        return f"{name} has no ratio: in {count(noisy, 'case')} the chain's noise is as large as the time, so {advice}."
     ratios, at_floor = [row["ratio"] for row in own], sum(row["at_floor"] for row in own)
     spread = f", from {min(ratios):.2f}x to {max(ratios):.2f}x" if len(own) > 1 else ""
     mean_of = f" (the geometric mean over {count(len(own), 'case')}{spread})" if spread else ""

@@ -176,3 +176,11 @@ def test_a_real_chain_counts_the_op_and_not_its_producer(tmp_path):
     for command in (wb.bench, lambda impl, **_: wb.sweep(impl, store=tmp_path / "store")):
         with pytest.raises(TypeError, match="Raised by the op's producer"):
             command(op["mine"], peers=False)
+
+
+def test_a_time_that_drowns_in_its_producers_noise_gets_no_verdict():
+    bench = chained({"tiled": (2, 2), "peer": (2, 2)}, {"tiled": (2, 2), "peer": (2, 2)})
+    drowned = dataclasses.replace(bench.timings[0], chain=[0.05] * 6 + [9] * 3)
+    bench = dataclasses.replace(bench, timings=[drowned, *bench.timings[1:]])
+    assert bench.frame[["verdict", "at_floor", "too_noisy"]].values.tolist()[0] == ["unresolved", False, True]
+    assert repr(bench).splitlines()[1].startswith("tiled has no ratio: in 1 case the chain's noise")
