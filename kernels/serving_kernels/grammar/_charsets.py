@@ -12,6 +12,7 @@ _UNESCAPED: tuple[Charset, ...] = (
     ((0x800, 0xD7FF), (0xE000, 0xFFFF)),
     ((0x10000, _LAST),),
 )
+_MAX_LEFT_OUT = 32  # ranges in a negated class
 _SHORT_ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 
 
@@ -47,6 +48,15 @@ def regex(charset: Charset, escapes: bool = True) -> str:
     """The same as a regex, in one group."""
     options = [parts for parts in _spellings(charset) if escapes or len(parts) == 1]
     return f"({'|'.join(''.join(_class(part, 'u{{{:x}}}') for part in parts) for parts in options)})"
+
+
+def single_class(charset: Charset) -> tuple[str, int] | None:
+    """One EBNF class for the common members that need no escape, and how many ASCII characters it has to list."""
+    plain = intersection(charset, union(part for parts in _UNESCAPED for part in parts))
+    if len(left_out := complement(plain)) <= _MAX_LEFT_OUT and plain and plain[-1][1] == _LAST:
+        return "[^" + _class(left_out, "U{:08x}")[1:], 0
+    members = intersection(plain, ((0, 127),))
+    return (_class(members, ""), sum(last - first + 1 for first, last in members)) if members else None
 
 
 def _spellings(charset: Charset) -> list[list[Charset]]:

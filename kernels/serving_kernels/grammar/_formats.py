@@ -29,6 +29,8 @@ PATTERNS = {
     "date-time": f"{_DATE}T{_TIME}",
     "ipv4": _IPV4,
     "ipv6": "|".join(_IPV6),
+    # pydantic's names for a UUID of one version
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
     "json-pointer": _POINTER,
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
 }
@@ -40,6 +42,15 @@ BUILT_IN: dict[str, tuple[int, int | None]] = {
     "uri": (2, None),
     "uri-reference": (0, None),
     "uuid": (36, 36),
+}
+
+# pydantic and OpenAPI write these to say what a string is for, and every string satisfies them.
+ANY_STRING = {"binary", "password", "path"}
+
+# OpenAPI's and Rust's integer types, with their least and greatest values.
+INTEGERS = {
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }
 
 # The formats that xgrammar only approximates, with what it misses.

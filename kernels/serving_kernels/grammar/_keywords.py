@@ -13,7 +13,7 @@ BOUNDS: dict[str, Any] = {
     "exclusiveMaximum": operator.lt,
 }
 
-# These never make a value invalid. pydantic writes `discriminator` beside a `oneOf` that already implies it.
+# These never make a value invalid. Nor do extensions, whose names start with "x-".
 _ANNOTATIONS = {
     *("$schema", "$id", "$anchor", "$dynamicAnchor", "$vocabulary", "$comment", "$defs", "definitions"),
     *("title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"),
@@ -74,7 +74,7 @@ class Keywords:
     def report_the_rest(self, types: frozenset[str], reason: str) -> None:
         """Report each keyword that was not taken, unless it says nothing about values of these `types`."""
         for keyword in self.schema:
-            if keyword in self._taken or keyword in _ANNOTATIONS:
+            if keyword in self._taken or keyword in _ANNOTATIONS or keyword.startswith("x-"):
                 continue
             if types.isdisjoint(_TYPES_CONSTRAINED.get(keyword, ALL_TYPES)):
                 continue

@@ -22,10 +22,15 @@ from ._rules import Rules, macro
 _PARSER: Any = importlib.import_module("re._parser")  # Python's own regex parser, which has no type stubs
 _CHARACTERS = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 _REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
-_MAX_UNROLLED = 128  # a character that repeats more often is counted instead, which moves the work to each `fill`
+_MAX_UNROLLED = 128  # a character that repeats more often is counted instead
+_COUNTED_COMPLEXITY = 32  # for each character that a counted class lists
 _CATEGORY_COMPLEXITY = 300  # for working out the members of a class with \d, \s or \w
 _MAX_SEQUENCE = 1000  # characters of EBNF
-_ECMA_SYNTAX = re.compile(r"\\u\{(?P<code>[\da-fA-F]{1,6})\}|\\.|(?P<named>\(\?<(?![=!]))", re.DOTALL)
+_ECMA_SYNTAX = re.compile(
+    r"\\u\{(?P<code>[\da-fA-F]{1,6})\}|(?P<property>\\[pP]\{[\w=]+\})"
+    r"|(?P<dash>\\[dDsSwW]-(?!.?-))|\\.|(?P<named>\(\?<(?![=!]))",
+    re.DOTALL,
+)
 _ECMA_DOT = _charsets.complement(_charsets.of("\n\r\u2028\u2029"))
 _ECMA_CATEGORIES = {
     "DIGIT": ((0x30, 0x39),),
@@ -79,7 +84,7 @@ class Pattern:
         Each rule ends in the rule for all that follows it. The compiler can then decide nearly every token, where
         a rule that returned to its caller would leave them to each `fill`.
         """
-        self._rules, self._complexity = rules, complexity
+        self._rules, self._complexity, self._tail = rules, complexity, tail
         return self._sequence(self._tree, tail, at_start=True, at_end=True)
 
     def _sequence(self, nodes: Any, tail: str, at_start: bool, at_end: bool) -> str:
@@ -118,8 +123,7 @@ class Pattern:
         endless = most == _PARSER.MAXREPEAT
         if character and (fewest if endless else most) > _MAX_UNROLLED:
             self._character(*character, tail)
-            regex = f"{_charsets.regex(_charset(*character))}{{{fewest},{'' if endless else most}}}"
-            return f"{self._choice([macro(regex)])} {tail}"
+            return self._counted(_charset(*character), f"{{{fewest},{'' if endless else most}}}", tail)
 
         def once(then: str) -> list[str]:
             self._complexity.add(1, "patterns")
@@ -135,6 +139,15 @@ class Pattern:
         for _ in range(fewest):
             tail = self._choice(once(tail))
         return tail
+
+    def _counted(self, charset: Charset, count: str, tail: str) -> str:
+        """An automaton that counts leaves every token to `fill`. A repeated class beside it settles most of them."""
+        options = [f"{self._choice([macro(_charsets.regex(charset) + count)])} {tail}"]
+        if tail == self._tail and (found := _charsets.single_class(charset)):
+            spelling, listed = found
+            self._complexity.add(listed * _COUNTED_COMPLEXITY, "patterns")
+            options.append(f"{spelling}{count} {tail}")
+        return self._choice(options, may_inline=True)
 
     def _character(self, operator: str, value: Any, tail: str) -> list[str]:
         if operator == "IN" and any(kind.name == "CATEGORY" for kind, _ in value) and tuple(value) not in self._classes:
@@ -158,6 +171,10 @@ class Pattern:
 def _python_syntax(token: re.Match[str]) -> str:
     if token["code"]:
         return rf"\U{int(token['code'], 16):08x}"
+    if token["property"]:
+        raise UnsupportedPatternError(f"it has a Unicode property, {token[0]}")
+    if token["dash"]:  # in a class such as [\w-.], where Python would read a range
+        return token[0][:-1] + r"\-"
     return "(?P<" if token["named"] else token[0]
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from . import _limits, _schema_scalars
 from ._complexity import RULE, Complexity
 from ._keywords import BOUNDS, Keywords
-from ._schema_facts import ALL_TYPES, NUMBERS, Document, Place, declared_types, type_of
+from ._schema_facts import ALL_TYPES, NUMBERS, Document, Facts, Place, declared_types, type_of
 from ._strings import StringRules
 from ._unenforced import Unenforced
 
@@ -50,7 +50,8 @@ class _Rewriter:
         self._scalars = _schema_scalars.Strings(self._strings, complexity)
         self._literals: list[str] = []
         self._unenforced: dict[tuple[str, str], Unenforced] = {}
-        self._refs = {"#": "#"}  # from a target's place in the original to its place in the result
+        # From a target's place in the original, and the tag that it must have, to its place in the result.
+        self._refs: dict[tuple[str, str | None], str] = {("#", None): "#"}
         self._targets: list[tuple[str, Any, Place]] = []
 
     def run(self) -> Rewritten:
@@ -118,20 +119,46 @@ class _Rewriter:
         elif types == ALL_TYPES:  # the branches only refine the schema around them, so that one is worth more
             keywords.report(keyword, "it is ignored beside type, unless each of its schemas has a type")
             return None
+        tagged = None
         if keyword == "oneOf" and not self._document.are_disjoint(facts):
-            keywords.report(keyword, "a value may match more than one of its schemas")
+            tagged = self._tagged(keywords, branches)
+            if tagged is None:
+                keywords.report(keyword, "a value may match more than one of its schemas")
         keywords.report_the_rest(types, f"it is ignored beside {keyword}")
         if keyword == "$ref":
             return {"$ref": self._reference(*branches[0])}
-        options = [self._subschema(*branch) for branch in branches]
+        options = tagged or [self._subschema(*branch) for branch in branches]
         return options[0] if keyword == "allOf" else {"anyOf": options}
 
-    def _reference(self, target: Any, place: Place) -> str:
-        if place.pointer not in self._refs:
+    def _tagged(self, keywords: Keywords, branches: list[tuple[Any, Place]]) -> list[Schema] | None:
+        """Keep a `oneOf`'s schemas apart by requiring its discriminator, which is optional if it has a default."""
+        discriminator = keywords.schema.get("discriminator")
+        tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+        if not isinstance(tag, str) or self._any_order:
+            return None
+        targets, facts = [], []
+        for schema, place in branches:
+            if isinstance(schema, dict) and list(schema) == ["$ref"]:
+                schema, place = self._document.resolve(schema["$ref"], place) or (schema, place)
+            if not (isinstance(schema, dict) and schema.keys().isdisjoint({*_APPLICATORS, "const", "enum", "$id"})):
+                return None
+            properties, required = schema.get("properties"), schema.get("required", [])
+            is_record = schema.get("type") == "object" and isinstance(properties, dict) and isinstance(required, list)
+            if not is_record or tag not in schema["properties"]:
+                return None
+            targets.append((schema | {"required": required if tag in required else [*required, tag]}, place))
+            tag_schema = (tag, schema["properties"][tag], place.child("properties", tag))
+            facts.append(Facts(frozenset({"object"}), required=(tag_schema,)))
+        if not self._document.are_disjoint(facts):
+            return None
+        return [{"$ref": self._reference(*target, tag)} for target in targets]
+
+    def _reference(self, target: Any, place: Place, tag: str | None = None) -> str:
+        if (key := (place.pointer, tag)) not in self._refs:
             name = re.sub(r"\W", "", place.pointer.rpartition("/")[2], flags=re.ASCII) + f"_{len(self._refs)}"
-            self._refs[place.pointer] = f"#/$defs/{name}"
+            self._refs[key] = f"#/$defs/{name}"
             self._targets.append((name, target, place))
-        return self._refs[place.pointer]
+        return self._refs[key]
 
     def _typed(self, keywords: Keywords) -> Schema:
         names = keywords.take("type", default=[])

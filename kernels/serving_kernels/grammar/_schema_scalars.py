@@ -24,6 +24,13 @@ def integer(keywords: Keywords, complexity: Complexity) -> dict[str, Any]:
     lows += [math.floor(result["exclusiveMinimum"]) + 1] if "exclusiveMinimum" in result else []
     highs = [math.floor(result["maximum"])] if "maximum" in result else []
     highs += [math.ceil(result["exclusiveMaximum"]) - 1] if "exclusiveMaximum" in result else []
+    limits = _formats.INTEGERS.get(str(keywords.schema.get("format")))
+    if limits and "multipleOf" not in keywords:  # which could not be enforced over so wide a range
+        keywords.take("format")
+        complexity.add(2 * _BOUND_COMPLEXITY, "numeric bounds")
+        lows, highs = [*lows, limits[0]], [*highs, limits[1]]
+    # xgrammar refuses a bound beyond 64 bits, such as that of an unsigned integer.
+    lows, highs = [max(low, -(2**63)) for low in lows], [min(high, 2**63 - 1) for high in highs]
     result = ({"minimum": max(lows)} if lows else {}) | ({"maximum": min(highs)} if highs else {})
     if (step := keywords.take("multipleOf", float)) is None:
         return result
@@ -48,6 +55,8 @@ def number(keywords: Keywords, complexity: Complexity) -> dict[str, Any]:
     if not _has_room(result):
         raise keywords.error(" with ".join(result), "allows no number that has six decimals or fewer")
     keywords.report("multipleOf", "it is supported only for integers")
+    if keywords.schema.get("format") in ("float", "double"):  # which say how to store it
+        keywords.take("format")
     return result
 
 
@@ -127,7 +136,7 @@ class Strings:
             if name not in _formats.PATTERNS:
                 return {"format": name}, _formats.BUILT_IN.get(name, (0, None))
             text = _formats.PATTERNS[name]
-        else:
+        elif name not in _formats.ANY_STRING:
             keywords.report("format", f"{name!r} is not a known format")
         if text is None:
             return {}, (0, None)

@@ -4,7 +4,9 @@ import datetime
 import enum
 import itertools
 import json
+import pathlib
 import pickle
+import random
 import re
 import uuid
 import warnings
@@ -14,7 +16,7 @@ import pydantic
 import pytest
 
 from serving_kernels.grammar import GrammarCache, UnenforcedKeywordWarning
-from tests.serving_kernels.grammar.walking import INFO, accepts, compiled
+from tests.serving_kernels.grammar.walking import INFO, accepts, compiled, walk
 
 INTEGER, NULL = {"type": "integer"}, {"type": "null"}
 UNIQUE = {"type": "array", "items": INTEGER, "uniqueItems": True}
@@ -74,9 +76,62 @@ def test_a_pydantic_model_is_fully_enforced(strict_mode):
     assert not accepts(matcher, owner.model_dump_json().replace('"lives":9', '"lives":10'))
 
 
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Branch(pydantic.BaseModel):
+    kind: Literal["branch"] = "branch"
+    child: "Annotated[Leaf | Branch, pydantic.Field(discriminator='kind')]"
+    spare: Leaf | None = None
+
+
+def test_a_discriminator_with_a_default_is_required_only_in_its_union():
+    matcher, unenforced = compiled(Branch.model_json_schema())
+    assert unenforced == ()
+    assert accepts(matcher, '{"child": {"kind": "branch", "child": {"kind": "leaf"}}, "spare": {}}')
+    assert not accepts(matcher, '{"child": {}}')
+    assert not accepts(matcher, '{"child": {"child": {"kind": "leaf"}}}')
+
+
+@pytest.mark.parametrize("kind", [pathlib.Path, pydantic.SecretStr, bytes, pydantic.UUID1, pydantic.UUID4])
+def test_the_formats_of_pydantic_types_are_enforced(kind):
+    adapter = pydantic.TypeAdapter(kind)
+    matcher, unenforced = compiled(adapter.json_schema())
+    assert unenforced == ()
+    assert adapter.validate_json(walk(matcher, random.Random(0))) is not None
+
+
+@pytest.mark.parametrize(
+    ("members", "good", "bad"),
+    [
+        ("[a-c ]", ["a", " "], ["d", "é"]),
+        ("[^<>]", ["a", "é", "😀", '"', "\n"], ["<"]),
+        (".", ["a", "\u2027", "\\"], ["\u2028", "\n"]),
+        ("[^é😀]", ["è", "😁"], ["é", "😀"]),
+    ],
+)
+def test_a_long_repetition_keeps_to_its_class_and_its_count(members, good, bad):
+    matcher, unenforced = compiled(string(pattern=f"^{members}+$", minLength=2, maxLength=200))
+    assert unenforced == ()
+    for character, length in itertools.product(good + bad, (1, 2, 129, 200, 201)):
+        text = json.dumps(character * length, ensure_ascii=False)
+        assert accepts(matcher, text) == (character in good and 2 <= length <= 200)
+    assert not any(accepts(matcher, b'"aa%b"' % text) for text in (b"\t", b"\xe0\x80\x80", b"\xed\xa0\x80"))
+    for seed in range(10):
+        output = walk(matcher, random.Random(seed), max_steps=1500)
+        assert re.fullmatch(members + "{2,200}", json.loads(output.decode()))
+
+
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
+        (string(pattern=r"^[\w-.]+\d-?$"), ['"a-b.1"', '"a1-"'], ['"a/1"', '"a1--"']),
+        (string(format="password", pattern="^a$", **{"x-order": 1}), ['"a"'], ['"b"']),
+        (INTEGER | {"format": "int32"}, ["-2147483648", "2147483647"], ["2147483648"]),
+        (INTEGER | {"format": "uint64", "minimum": 1}, ["1", str(2**63 - 1)], ["0", str(2**64)]),
+        (INTEGER | {"minimum": -(10**30), "maximum": 2**64 - 1}, ["-5", "5"], [str(2**64)]),
+        ({"type": "number", "format": "double"}, ["1.5"], ["null"]),
         (string(maxLength=12), [r'"a\nb\""', r'"\u00e9\\"'], ['"a\tb"', '"\x01"', r'"\q"', json.dumps("\n" * 13)]),
         (string(minLength=2, maxLength=2), [r'"\ud83d\ude00é"', '"😀😀"'], [r'"\ud83d\ude00"', r'"\n"', '"abc"']),
         (string(minLength=2), [r'"\n\n"', r'"abc\"d"'], [r'"\n"', '"ab\t"']),
@@ -159,10 +214,13 @@ def test_a_long_string_keeps_to_its_limit(limit):
         ({"type": "number", "multipleOf": 2, "exclusiveMinimum": 1e17}, "exclusiveMinimum #, multipleOf #"),
         (INTEGER | {"multipleOf": 2, "minimum": 0}, "multipleOf #"),
         (INTEGER | {"multipleOf": 1.5}, "multipleOf #"),
+        (INTEGER | {"multipleOf": 2, "format": "int32"}, "format #"),
         (string(maxlength=3), "maxlength #"),
         (string(format="colour"), "format #"),
         (string(format="uri", maxLength=9, pattern="a"), "pattern #, maxLength #"),
         *[(string(pattern=p), "pattern #") for p in ["(?!a).", r"a\bb", "a^b", "(a$)+", r"(a)\1", "(?i)[^a]"]],
+        (string(pattern=r"^[\p{L} ]+$"), "pattern #"),
+        ({"oneOf": [tagged(1), tagged(1)], "discriminator": {"propertyName": "tag"}}, "oneOf #"),
         (record(required=["a"], additionalProperties=False), "required #"),
         (record(additionalProperties=True, minProperties=2), "minProperties #"),
         (record(patternProperties={"a": NULL, "a+": INTEGER}), "patternProperties #"),
