@@ -89,7 +89,9 @@ def _check_sweep(sweep: Sweep) -> None:
         )
         _require_plain(f"{place}.case", trial.case)
         _require_plain(f"{place}.config", trial.config)
-        if (trial.status in _TIMED or trial.us is not None) and not (trial.us or 0) > 0:
+        # A sweep keeps whatever a custom timer returns, such as NaN for a failure or a negative score.
+        is_time = (trial.us or 0) > 0 if sweep.timer == "cuda graph" else trial.us not in (None, 0)
+        if (trial.status in _TIMED or trial.us is not None) and not is_time:
             raise ValueError(
                 f"{place}.us is {json.dumps(trial.us)} but must be a time, since its status is {trial.status!r}"
             )

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.support import ROOT
+from tests.workbench.tuning.fakes import doubling, looked_up
 
 SAMPLES = ROOT / "tests/project"
 MISSING = object()
@@ -71,6 +72,15 @@ def test_the_error_names_the_field(tmp_path, kind, rows, field, value, message):
     index = next(i for i, row in enumerate(document["results"][0][rows]) if row.get("is_winner", True))
     with pytest.raises(ValueError, match=message):
         load_changed(tmp_path, document, (rows, index, field), value)
+
+
+@pytest.mark.parametrize("us", [math.nan, math.inf, -1.0])
+def test_a_sweep_loads_with_whatever_its_custom_timer_returned(tmp_path, us):
+    timer = looked_up({"a": 3, "b": us, "c": 2})
+    sweep = wb.sweep(doubling("abc"), timer=timer, thorough=False, store=tmp_path / "store.jsonl")
+    sweep.save(tmp_path / "results.json")
+    (loaded,) = wb.load(tmp_path / "results.json")
+    assert (repr(loaded.trials), repr(loaded)) == (repr(sweep.trials), repr(sweep))
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("sweep", "trials"), ("bench", "timings")])
