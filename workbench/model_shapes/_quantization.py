@@ -7,6 +7,7 @@ from typing import Any
 from serving_kernels.tooling import arguments as argument
 
 from ._model import Quantization
+from ._settings import int_if_whole
 
 _KEY = "quantization_config"
 # Formats whose name fixes the type of a weight and the block that shares a scale.
@@ -37,8 +38,10 @@ def quantization_of(config: Any, expert_dtype: Any) -> Quantization | None:
     if method == "fp8":
         return Quantization(method, "fp8", _block("weight_block_size", config.get("weight_block_size")))
     if method in ("gptq", "awq"):
-        bits = _integer("bits", config.get("bits", config.get("w_bit", 4 if method == "awq" else None)))
-        return Quantization(method, f"int{bits}", _group(config.get("group_size", config.get("q_group_size", 128))))
+        bits = config.get("bits", config.get("w_bit", 4 if method == "awq" else None))
+        size = config.get("group_size", config.get("q_group_size", 128))
+        dtype = None if bits is None else f"int{_integer('bits', bits)}"
+        return Quantization(method, dtype, None if size is None else _group(size))
     if fixed := _FIXED.get(method) or _FIXED.get(str(config.get("quant_algo")).lower()):
         return Quantization(method, *fixed)
     if config.get("config_groups"):
@@ -75,7 +78,7 @@ def _names(value: Any) -> list[str]:
 
 
 def _integer(key: str, value: Any) -> int:
-    return argument.integer(f"{_KEY}'s {key}", value, 1)
+    return argument.integer(f"{_KEY}'s {key}", int_if_whole(value), 1)
 
 
 def _group(size: Any) -> tuple[int, int]:

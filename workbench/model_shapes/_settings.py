@@ -26,7 +26,7 @@ class Settings:
     """One language model's settings. `prefix` is its place in the file, and `outer` the configs around it."""
 
     def __init__(self, fields: Mapping[str, Any], model_type: str, prefix: str, outer: list[Mapping[str, Any]]) -> None:
-        self.fields = {key: _whole(value) for key, value in _flattened(fields).items()}
+        self.fields = {key: int_if_whole(value) for key, value in _flattened(fields).items()}
         self.model_type, self.prefix, self._outer = model_type, prefix, outer
         self._keys, self.defaults = MODEL_TYPES[model_type]
 
@@ -56,7 +56,7 @@ class Settings:
         is_by_modality = setting == "intermediate" and self.defaults["sized_by_modality"]
         if not is_by_modality and any(item != value[0] for item in value):
             raise ValueError(f"{self.prefix}{key} differs between layers, but a model has one value for all of them")
-        return _whole(value[0])
+        return int_if_whole(value[0])
 
     def _require_no_override(self, keys: list[str]) -> None:
         layers = self.fields.get("per_layer_config")
@@ -84,7 +84,7 @@ class Settings:
         return next((config[key] for config in [self.fields, *self._outer] if config.get(key) is not None), None)
 
 
-def _whole(value: Any) -> Any:
+def int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
