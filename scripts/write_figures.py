@@ -85,10 +85,8 @@ def cells(bench: wb.Bench, remark: str = "") -> str:
             | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": ratio}
             | {f"{c} ratio": f"{case[case.peer][f'{c}_us'].min() / auto[f'{c}_us']:.2f}x" for c in ("cold", "warm")}
         )
-    hosts = bench.frame.groupby("impl", sort=False).host_us.median()
     notes = [
         *([f"{MARK.strip()} At least one of our columns was {OUTDATED}"] if outdated else []),
-        f"Median host time of an eager call: {', '.join(f'{name} {us:.0f} us' for name, us in hosts.items())}.",
         *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
         *dict.fromkeys(
             re.sub(r" at [^:]*:", " is left out where a cell is empty:", why) + "." for why in bench.left_out

@@ -30,6 +30,7 @@ from .runtime.torch_private import (
     scaled_product,
     spin_gpu,
     version_counter,
+    without_dispatch_modes,
 )
 from .runtime.triton import (
     Autotuned,

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from serving_kernels.tooling import without_dispatch_modes
+
 from ..common import map_distinct, meta_tensor, tensors_in
 from ._cases import Case
 from ._op import Inputs, Op
@@ -49,7 +51,11 @@ class MarkedAllocations(TorchFunctionMode):
             if func(*args, **{**shape_only, "device": "meta"}).numel() > self._max_elements:
                 raise TooLarge
         result = func(*args, **kwargs)
-        return result.fill_(marker_value(result.dtype, self._second)) if func in _UNINITIALISED else result
+        if func in _UNINITIALISED:
+            # If the launch cache saw this as the launcher's own work, it would never cache the call.
+            with without_dispatch_modes():
+                result.fill_(marker_value(result.dtype, self._second))
+        return result
 
 
 class ZeroedAllocations(TorchFunctionMode):

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ..common import paired_ratio
 from ..declaring import label, plain
 from ..tuning import Sweep, Trial
 from ..views import NONE_RECORDED, Tile, config_id, microseconds
@@ -91,10 +90,10 @@ class Speed:
 
     def _against_incumbent(self) -> str:
         bench, name = self.reading.bench, self.selection.impl.name
-        samples = {timing.impl: bench._samples(timing) for timing in bench.timings} if bench else {}
-        if not {CHOSEN, name} <= samples.keys():
+        timings = {timing.impl: timing for timing in bench.timings} if bench else {}
+        if bench is None or not {CHOSEN, name} <= timings.keys():
             return ""
-        ratio = paired_ratio(samples[name], samples[CHOSEN])
+        ratio = bench._ratio(timings[name], timings[CHOSEN])
         return f"Against the incumbent: {ratio.value:.2f}x, {ratio.verdict}."
 
     def _against_last_version(self) -> str:

@@ -3,12 +3,14 @@
 import functools
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..common import (
     DataFrame,
     Machine,
+    Ratio,
     Savable,
     data_frame,
     dispatch,
@@ -26,6 +28,8 @@ from ._graph_timer import RESOLUTION
 _AT_FLOOR = 1.1
 # The peak is cuBLAS's, and a kernel may beat that by a little.
 _PEAK_MARGIN = 1.1
+# On an H100, two captures of one chain were seen to differ by up to this many microseconds, in every round.
+_CAPTURE_SPREAD = 0.5
 
 
 def method_name(chain: bool, cache: str, producer: str) -> str:
@@ -97,6 +101,15 @@ class Bench(Savable):
     def _samples(self, timing: Timing) -> list[float]:
         return timing.chain if self.chain else timing.cold if self.cache == "cold" else timing.warm
 
+    def _ratio(self, old: Timing, new: Timing, estimate: Callable[..., Ratio] = paired_ratio) -> Ratio:
+        """A small difference in a chain counts only if the two differ back to back too, in either direction."""
+        ratio, gap = estimate(self._samples(old), self._samples(new)), abs(self._us(old) - self._us(new))
+        repeated = [statistics.median(getattr(timing, self.cache)) for timing in (old, new)]
+        is_doubtful = self.chain and 2 * abs(repeated[0] - repeated[1]) < gap < _CAPTURE_SPREAD
+        if is_doubtful or self._is_drowned(old) or self._is_drowned(new):
+            return Ratio(ratio.value, min(ratio.low, 1), max(ratio.high, 1))
+        return ratio
+
     def _is_drowned(self, timing: Timing) -> bool:
         """Whether the noise of the rest of the chain is as large as the time itself, and often took it to zero."""
         return (
@@ -126,14 +139,13 @@ class Bench(Savable):
             baseline = min((t for t in timings if t.impl in peers), key=self._us, default=timings[0])
             for timing in timings:
                 us, floor = self._us(timing), max(memory_us, compute_us)
-                ratio = paired_ratio(self._samples(baseline), self._samples(timing))
+                ratio = self._ratio(baseline, timing)
                 is_noise = self._is_drowned(timing) or self._is_drowned(baseline)
-                verdict = {"verdict": "unresolved"} if is_noise and timing is not baseline else {}
                 rows.append({
                     "case": label(timing.case), "impl": timing.impl, "peer": timing.impl in peers,
                     "us": us, "gbps": timing.nbytes / us / 1000, "nbytes": timing.nbytes,
                     "floor_us": floor, "at_floor": us <= _AT_FLOOR * floor and not is_noise,
-                    "baseline": baseline.impl, **ratio._columns(timing is baseline) | verdict,
+                    "baseline": baseline.impl, **ratio._columns(timing is baseline),
                     "cold_us": statistics.median(timing.cold), "warm_us": statistics.median(timing.warm),
                     "host_us": timing.host_us, "launches": timing.launches,
                     "config": label(timing.config), "fault": timing.fault, "parameters": timing.case,
@@ -228,8 +240,7 @@ class Bench(Savable):
         return replace(self, chain=self.chain and is_same_chain)
 
     def _change(self, old: Timing, new: Timing) -> Change:
-        ratio = unpaired_ratio(self._samples(old), self._samples(new))
-        return Change(new.impl, new.case, self._us(old), self._us(new), ratio)
+        return Change(new.impl, new.case, self._us(old), self._us(new), self._ratio(old, new, unpaired_ratio))
 
     def plot(self, *, roofline: bool = False) -> Any:
         """Draw time against size as a plotly figure.

@@ -11,7 +11,7 @@ from typing import Any
 from serving_kernels.runtime import tables_dir
 from serving_kernels.tooling import LightDispatchMode, table_paths
 
-from ..common import Progress, paired_ratio
+from ..common import Progress
 from ..declaring import DECLARATION, Case, Impl, Unsupported, label
 from ..isolation import Revision, discard_idle_worker
 from ._bench import run_bench
@@ -125,6 +125,6 @@ def _changes(bench: Bench) -> list[Change]:
     for (candidate, case), after in timings.items():
         name, _, side = candidate.rpartition(" ")
         if side == "after" and (before := timings.get((f"{name} before", case))):
-            ratio = paired_ratio(bench._samples(before), bench._samples(after))
+            ratio = bench._ratio(before, after)
             changes.append(Change(name, after.case, bench._us(before), bench._us(after), ratio))
     return changes

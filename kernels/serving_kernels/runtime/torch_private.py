@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import keystr, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map_only, tree_structure
 
 # The public equivalents of these three take microseconds per call. A CPU build of torch lacks the first two.
@@ -17,6 +17,7 @@ increment_versions = torch._C._increment_version
 version_counter = operator.attrgetter("_version")
 has_storage = torch._C._has_storage
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+without_dispatch_modes = _disable_current_modes
 copy_each = torch._foreach_copy_
 scaled_product, int8_product = torch.ops.aten._scaled_mm, torch.ops.aten._int_mm
 spin_gpu = torch.cuda._sleep  # takes a number of clock cycles

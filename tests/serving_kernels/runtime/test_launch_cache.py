@@ -13,6 +13,7 @@ import serving_kernels as sk
 from serving_kernels.runtime.dispatch import _backends, _launch_cache
 from tests.serving_kernels.calls import CALLS, assert_as_reference, every_call, tensors
 from tests.support import gpu_backends, repeating, shifted
+from workbench.declaring import MarkedAllocations
 
 
 @pytest.fixture
@@ -190,3 +191,13 @@ def test_threads_on_their_own_streams_share_the_plans(backend, device):
     torch.cuda.synchronize()
     for rounds, own in zip(results, expected, strict=True):
         torch.testing.assert_close(rounds, [own] * 100, rtol=0, atol=0)
+
+
+@repeating
+@every_call
+def test_a_check_that_marks_allocations_does_not_keep_a_call_out_of_the_cache(call, backend, device, chosen):
+    for _ in range(4):
+        given = tensors(0, device)
+        with MarkedAllocations():
+            call(given, backend=backend)
+    assert len(chosen) == 2

@@ -184,3 +184,12 @@ def test_a_time_that_drowns_in_its_producers_noise_gets_no_verdict():
     bench = dataclasses.replace(bench, timings=[drowned, *bench.timings[1:]])
     assert bench.frame[["verdict", "at_floor", "too_noisy"]].values.tolist()[0] == ["unresolved", False, True]
     assert repr(bench).splitlines()[1].startswith("tiled has no ratio: in 1 case the chain's noise")
+
+
+@pytest.mark.parametrize(
+    ("repeated", "chain", "verdict"),
+    [(2, 2.4, "unresolved"), (2, 2.6, "slower"), (2.4, 2.4, "slower"), (1.4, 2.4, "slower"), (2, 2.01, "same")],
+)
+def test_a_small_difference_that_only_the_chain_shows_may_be_the_captures(repeated, chain, verdict):
+    bench = chained({"tiled": (repeated, 9), "peer": (2, 9)}, {"tiled": (chain, 9), "peer": (2, 9)})
+    assert bench.frame.verdict[0] == verdict
