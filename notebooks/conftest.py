@@ -29,8 +29,6 @@ _REWRITES = {
     r"(?ms)^((?:Check|Timings|Sweep|Trace|Assembly|Assembly diff|Tuner|Graphs|Profile|Comparison) of [^\n]*).*": r"\1",
     # Without a GPU, a check's verdict also lists what was only compiled.
     r"(?m)^(Check of .*: no mismatch) in .*": r"\1",
-    # Its text holds random ids.
-    r"(?s)^(FigureWidget)\(.*": r"\1",
     # A CPU and a GPU draw different random inputs. The place, count and pattern of the errors remain.
     r"(is wrong: \S+?\[[\d, ]*\]) is \S+ but should be \S+;": r"\1;",
     # Where rounding is the cause, a CPU and a GPU also differ in which elements are wrong.

@@ -96,7 +96,6 @@ def small_notebooks():
         "results": [
             *(shown({"text/plain": f"{title}\nold"}, {"text/plain": f"{title}\nnew"}) for title in titles),
             shown({widget: {"model_id": "old"}}, {widget: {"model_id": "new"}}),
-            shown({"text/plain": "FigureWidget({\n'uid': 1})"}, {"text/plain": "FigureWidget({\n'uid': 2})"}),
             new_code_cell("%cdua", metadata={"tags": ["raises-exception"]}),
             shown({"text/plain": "Trace of op"}, {"text/plain": "Trace of another"}),
             shown({"text/markdown": "the old source"}, {"text/markdown": "the new source"}),

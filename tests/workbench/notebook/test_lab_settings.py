@@ -2,10 +2,11 @@ import json
 import os
 
 import pytest
-from jupyterlab.commands import get_app_dir
-from jupyterlab_server.settings_utils import get_settings
 
 from workbench.cli._lab import lab_command
+
+get_app_dir = pytest.importorskip("jupyterlab.commands", reason="JupyterLab is not installed").get_app_dir
+get_settings = pytest.importorskip("jupyterlab_server.settings_utils").get_settings
 
 
 @pytest.mark.parametrize("own", [{}, {"codeCellConfig": {"lineNumbers": False}}])
