@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import math
+import time
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..common import Progress, is_out_of_memory
+from ..common import Progress, group_by, is_out_of_memory
 from ..declaring import Case, Config, Impl, plain
 from ..isolation import AnyWorker, CompilePool, WorkerKilled, WorkerLost, make_worker
 from ._checker import Checker
@@ -45,14 +47,31 @@ def small_cases_in(worker: AnyWorker, cases: list[Case]) -> list[Case]:
 
 
 def compile_ahead(
-    worker: AnyWorker, pool: CompilePool, due: Sequence[tuple[Case, Sequence[tuple[str, Config]]]]
+    worker: AnyWorker,
+    pool: CompilePool,
+    due: Sequence[tuple[Case, Sequence[tuple[str, Config]]]],
+    every_layout: bool = True,
+    timeout: float = TIMEOUT,
+    deadline: float = math.inf,
 ) -> None:
-    """Compile each (name, config) for every layout of its case, since each layout may need different code."""
-    launches = []
-    for case, candidates in due:
-        layouts, incumbents = worker.call("compile_inputs", case, True)
-        launches += [(name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts]
-    pool.compile(launches, TIMEOUT)
+    """Compile each (name, config) for its case. Each layout may need different code.
+
+    The pool runs launchers on meta tensors. One that raises there may need real ones, as it does if it calls a C++
+    extension. The worker then runs it, and hands its Triton launches to the pool.
+    """
+    launches, places = [], []
+    for index, (case, candidates) in enumerate(due):
+        if candidates and time.monotonic() < deadline:
+            layouts, incumbents = worker.call("compile_inputs", case, every_layout)
+            launches += [(name, inputs, incumbents[name] | config) for name, config in candidates for inputs in layouts]
+            places += [(index, position) for position in range(len(candidates)) for _ in layouts]
+    failed = dict.fromkeys(places[index] for index in pool.compile(launches, timeout, deadline))
+    kernels = []
+    for index, group in group_by(failed, lambda place: place[0]).items():
+        case, candidates = due[index]
+        with contextlib.suppress(WorkerLost):
+            kernels += worker.call("triton_launches", case, [candidates[i] for _, i in group], timeout=timeout)
+    pool.compile_kernels(kernels, timeout, deadline)
 
 
 def run_check(

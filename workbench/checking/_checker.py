@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from serving_kernels import runtime
-from serving_kernels.tooling import NotInterpretable, autotuning, kernel_line
+from serving_kernels.tooling import Diversion, NotInterpretable, autotuning, kernel_line, launches_to
 
 from .. import declaring
-from ..common import Machine, is_out_of_memory, this_arch, this_machine
+from ..common import Machine, is_out_of_memory, map_tensors, meta_tensor, this_arch, this_machine
 from ..declaring import (
     Case,
     Config,
@@ -27,6 +27,7 @@ from ..declaring import (
     make_inputs,
     plain,
 )
+from ..isolation import dumps
 from ._autotuned import AutotunedRuns
 from ._layouts import AS_GIVEN, OTHER_LAYOUTS, GuardedInputs, changes_layout, meta_arguments
 from ._limits import overflow_notes, require_launchable
@@ -95,6 +96,28 @@ class Checker:
         layouts = [AS_GIVEN, *(n for n in OTHER_LAYOUTS if every_layout and changes_layout(self.op, inputs, n))]
         incumbents = {name: impl._incumbent(inputs) for name, impl in self.impls.items()}
         return [meta_arguments(self.op, inputs, layout) for layout in layouts], incumbents
+
+    def triton_launches(self, case: Case, candidates: list[tuple[str, Config]]) -> list[bytes]:
+        """Run each (name, config) without its Triton kernels, and return those launches, pickled."""
+        inputs, launches = self.inputs(case), []
+
+        def on_meta(_: str, tensor: torch.Tensor) -> torch.Tensor:
+            return meta_tensor(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+        def keep(kernel: Any, grid: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+            launches.append(dumps((kernel, *map_tensors(on_meta, (args, kwargs)))))
+
+        for name, config in candidates:
+            impl = self.impls[name]
+            with contextlib.suppress(Exception):  # the check meets it again, and reports it
+                config = impl._incumbent(inputs) | config
+                with (
+                    launches_to(Diversion(lambda _: True, keep)),
+                    runtime.compile_only(this_arch()),
+                    ZeroedAllocations(),
+                ):
+                    impl.function(**inputs, **config)
+        return launches
 
     def launcher(self, name: str, case: Case, config: Config) -> tuple[Launch, Config]:
         """Return the launcher with its config applied, and that config. `config` overrides the incumbent."""

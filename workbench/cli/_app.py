@@ -187,6 +187,7 @@ def sweep(
     cache: Cache = None,
     chain: Chain = None,
     tensors: TensorsFile = None,
+    search: Annotated[str | None, typer.Option(help="exhaustive, or local for a space too large to try whole.")] = None,
 ) -> None:
     """Find the fastest correct config for each case. --case also narrows a config parameter."""
     chosen = selections(ops, file, impl, case, model, configs=True)
@@ -195,7 +196,7 @@ def sweep(
     elif (export or export_to) and not torch.cuda.is_available():
         raise NoGpuError("a table needs timings, which need a GPU")
     options: dict[str, Any] = {"budget": budget, "timeout": timeout, "store": store, "fresh": fresh, "ray": bool(ray)}
-    options |= given(cache=cache, chain=chain, tensors=tensors)
+    options |= given(cache=cache, chain=chain, tensors=tensors, search=search)
     results = []
     for _, targets, narrow in chosen:
         results.append(commands.sweep(*targets, **options, **narrow))

@@ -51,9 +51,13 @@ def bench(
     return result
 
 
+def has_parameter(op: Op, name: str) -> bool:
+    return name in parameters_of(op.cases) or any(name in impl.space for impl in op)
+
+
 def chosen_method(op: Op, cache: str | None, chain: Any, narrow: dict[str, Any]) -> tuple[str, bool]:
     """If the op has a parameter of its own named `chain`, the keyword goes into `narrow` like any other."""
-    if chain is not None and ("chain" in parameters_of(op.cases) or any("chain" in impl.space for impl in op)):
+    if chain is not None and has_parameter(op, "chain"):
         narrow["chain"], chain = chain, None
     argument.one_of("cache", cache, ("cold", "warm", None))
     argument.one_of("chain", chain, (True, False, None))

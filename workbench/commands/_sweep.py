@@ -14,7 +14,7 @@ from ..model_shapes import cases_of
 from ..storage import record, recorded_sweep
 from ..tuning import Audit, CustomTimer, Store, Sweep, SweepSettings, default_store, run_audit, run_sweep
 from ..views import progress_bar
-from ._bench import chosen_method
+from ._bench import chosen_method, has_parameter
 from ._tensors import Tensors, with_tensors
 
 PathLike = str | os.PathLike[str]
@@ -33,6 +33,7 @@ def sweep(
     ray: bool | Literal["gpu", "cpu"] = False,
     chain: bool | None = None,
     tensors: Tensors = None,
+    search: str | None = None,
     **narrow: Any,
 ) -> Sweep:
     """Check and time every config on every case, in a worker process. Raises `SweepFailed` if none is right.
@@ -43,6 +44,7 @@ def sweep(
     model, tensors: as in `check`.
     chain, cache: the time that ranks the configs, as in `bench`.
     where: takes case and config parameters by name, and says whether to try the config.
+    search: "local" tries only the promising configs, for a space too large to try whole. The default is "exhaustive".
     budget: seconds for the search. Re-measuring the shortlist and checking the winners take extra time.
     timeout: seconds after which a config counts as hung.
     store: the file that results are kept in and resumed from; by default one in the cache folder.
@@ -53,6 +55,9 @@ def sweep(
         has any or can scale up to any. "gpu" waits for one in any case, and "cpu" never asks for one.
     """
     cache, chain = chosen_method(resolve(targets)[0].op, cache, chain, narrow)
+    if search is not None and has_parameter(resolve(targets)[0].op, "search"):
+        narrow["search"], search = search, None
+    argument.one_of("search", search, ("exhaustive", "local", None))
     impls = impls_to_tune(with_tensors(targets, tensors, narrow), narrow)
     op = impls[0].op
     cases = cases_of(op, [], narrow)
@@ -60,7 +65,9 @@ def sweep(
     if isinstance(ray, str):
         argument.one_of("ray", ray, ("gpu", "cpu", True, False))
 
-    settings = SweepSettings(impls, cache, timer, where, timeout, thorough, budget, on_ray=ray, chain=chain)
+    settings = SweepSettings(
+        impls, cache, timer, where, timeout, thorough, budget, on_ray=ray, chain=chain, search=search or "exhaustive"
+    )
     with gpu_lock(), progress_bar(f"sweeping {op.name}") as progress:
         result = run_sweep(settings, cases, chosen_store(op, store), progress, fresh=fresh)
     if not result.best:

@@ -1,16 +1,18 @@
 """Compile many launches in parallel, into the disk caches that the real launches will read."""
 
+import collections
 import contextlib
 import contextvars
 import os
-import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from serving_kernels import runtime
 
 from ..declaring import Config, Impl, Inputs
+from ._pickling import loads
 from ._worker import Worker, WorkerLost
 
 # An implementation's name, its arguments as "meta" tensors, and a config.
@@ -25,32 +27,52 @@ class _Compiler:
         self._functions = {impl.name: impl.function for impl in impls}
         self._arch = arch
 
-    def compile(self, name: str, inputs: Inputs, config: Config) -> None:
-        # Whatever fails here fails again in the real launch, which reports it.
+    def launcher(self, name: str, inputs: Inputs, config: Config) -> bool:
+        return self._compiles(lambda: self._functions[name](**inputs, **config))
+
+    def kernel(self, pickled: bytes) -> bool:
+        kernel, args, kwargs = loads(pickled)
+        return self._compiles(lambda: kernel[1,](*args, **kwargs))
+
+    def _compiles(self, launch: Callable[[], object]) -> bool:
+        # A kernel that fails here fails again in the real launch, which reports it.
         with contextlib.suppress(Exception), runtime.compile_only(self._arch):
-            self._functions[name](**inputs, **config)
+            launch()
+            return True
+        return False
 
 
 class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
     def __init__(self, impls: Sequence[Impl], arch: str) -> None:
         self._compiler = _Compiler(impls, arch)
         self._workers: list[Worker] = []
+        self._seen: set[bytes] = set()
 
-    def compile(self, launches: Sequence[Launch], timeout: float, deadline: float = float("inf")) -> None:
-        """Compile as many launches as possible before `deadline`, which is a `time.monotonic` value."""
-        size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS, len(launches) // _MIN_LAUNCHES_PER_WORKER)
+    def compile(self, launches: Sequence[Launch], timeout: float, deadline: float) -> list[int]:
+        """Compile until `deadline`, a `time.monotonic` value. Return the indices of the launches that raised."""
+        return self._run("launcher", launches, timeout, deadline)
+
+    def compile_kernels(self, pickled: Iterable[bytes], timeout: float, deadline: float) -> None:
+        """Likewise for single launches, each a Triton kernel with its positional and keyword arguments."""
+        new = [each for each in dict.fromkeys(pickled) if each not in self._seen]
+        self._seen.update(new)
+        self._run("kernel", [(each,) for each in new], timeout, deadline)
+
+    def _run(self, method: str, calls: Sequence[tuple[Any, ...]], timeout: float, deadline: float) -> list[int]:
+        size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS, len(calls) // _MIN_LAUNCHES_PER_WORKER)
+        size = max(size, min(len(self._workers), len(calls)))  # those that are running cost nothing to use
         if size < 2:
-            return
+            return []
         self._workers += [Worker(self._compiler, compiles_only=True) for _ in range(size - len(self._workers))]
-        waiting: queue.SimpleQueue[Launch] = queue.SimpleQueue()
-        for launch in launches:
-            waiting.put(launch)
+        waiting, failed = collections.deque(range(len(calls))), []
 
         def drain(worker: Worker) -> None:
-            with contextlib.suppress(queue.Empty):
+            with contextlib.suppress(IndexError):
                 while time.monotonic() < deadline:
+                    index = waiting.popleft()
                     with contextlib.suppress(WorkerLost):
-                        worker.call("compile", *waiting.get_nowait(), timeout=timeout)
+                        if not worker.call(method, *calls[index], timeout=timeout):
+                            failed.append(index)
 
         with ThreadPoolExecutor(size) as threads:
             try:
@@ -58,6 +80,7 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
                     task.result()
             finally:
                 deadline = 0  # after an interrupt, the threads stop at their next launch
+        return sorted(failed)
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:

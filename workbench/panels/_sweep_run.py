@@ -9,7 +9,7 @@ from ..checking import Checker, small_cases_in
 from ..common import Progress
 from ..declaring import Case, label, plain
 from ..isolation import Worker, yield_gpu_lock
-from ..tuning import Store, Sweep, SweepFailed, SweepSettings, Trial, run_sweep
+from ..tuning import MAX_CONFIGS, Store, Sweep, SweepFailed, SweepSettings, Trial, run_sweep, space_size
 from ..views import config_id
 from ._reading import Options, Reading, error_text
 from ._watcher import Code
@@ -27,6 +27,11 @@ class SweepRun(Progress):
         self._rejected_last_time: list[Trial] = []
         self._mismatches: dict[tuple[str, str], Trial] = {}
 
+    @property
+    def is_local(self) -> bool:
+        """Whether the space is too large to try whole."""
+        return space_size(self.code.impl) > MAX_CONFIGS
+
     def prepare(self, cases: list[Case]) -> None:
         if self.state != "stopped":
             self._trials = {}
@@ -40,7 +45,8 @@ class SweepRun(Progress):
             if not torch.cuda.is_available():  # the sweep skips the others, so they must not count
                 with Worker(Checker([impl])) as worker:
                     self.cases = small_cases_in(worker, cases)
-            settings = SweepSettings([impl], impl.op.cache, timer=options.timer, timeout=options.timeout)
+            search = "local" if self.is_local else "exhaustive"
+            settings = SweepSettings([impl], impl.op.cache, timer=options.timer, timeout=options.timeout, search=search)
             self.result, self.state = run_sweep(settings, cases, store, self, fresh=False), "finished"
         except SweepFailed as failure:
             self.result, self.error, self.state = failure.sweep, str(failure).partition("\n")[0].rstrip(":"), "failed"

@@ -116,8 +116,10 @@ class Sweeper:
         if not unfinished:
             return ""
         (tried, total, is_exact), (name, *later) = unfinished[0].progress(), (r.code.impl.name for r in unfinished)
-        text = f": {tried} of {'about ' * (not is_exact)}{total} trials" + f" of {name}" * (len(self.runs) > 1)
-        text += ", confirming the winners" * (state == "running" and tried == total)
+        is_local = unfinished[0].is_local  # it has no total
+        text = f": {tried} trials" if is_local else f": {tried} of {'about ' * (not is_exact)}{total} trials"
+        text += f" of {name}" * (len(self.runs) > 1) + " in a local search" * is_local
+        text += ", confirming the winners" * (state == "running" and tried == total and not is_local)
         return text + f", then {', '.join(later)}" * bool(later) if total else ""
 
     def _gaps(self) -> Iterator[str]:
@@ -126,6 +128,8 @@ class Sweeper:
         run, case = self.runs[0], plain(self._selection.case)
         if run.result and all(trial.case != case for trial in run.result.trials):
             yield "This size is too large for a CPU." if case in run.result.too_large else "It did not cover this size."
+        if run.result and run.is_local:
+            yield "The space is too large to try whole, so the search was local."
         if run.state == "finished" and run.result and run.result.best and not run.exportable():
             yield "A winner has since failed its check, so there is no table to export."
 

@@ -113,7 +113,7 @@ class Watcher:
         narrow = dict(self._given_narrow)
         impls = impls_to_tune(with_tensors(self._declarations.targets(), self._tensors, narrow), narrow)
         for impl in impls:
-            check_space_size(impl)
+            check_space_size(impl, "local")
         self.impls, self.narrow = impls, narrow
         # An adopted op's inputs are a private copy of the example's tensors, which may be large, so hash them once.
         self._example_hash = exact_fingerprint(impls[0].op.inputs) if impls[0].op._is_adopted else ""

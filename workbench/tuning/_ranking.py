@@ -26,7 +26,7 @@ class Ranking:
         case = label(record.get("case", {}))
         if record["kind"] == "plan":
             self._remeasured[case], trials = {}, self._trials.setdefault(case, {})
-            seen: set[str] = set()
+            seen = {name for name, _ in trials}
             for name, config in record["candidates"]:
                 self.candidates[config_key(name, config)] = name, config
                 trial = Trial(name, record["case"], plain(config), "not tried", is_incumbent=name not in seen)

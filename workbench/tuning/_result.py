@@ -36,8 +36,8 @@ class Trial:
 class Sweep(Savable):
     """The result of `sweep`: a trial for each config and case.
 
-    `timer`, `cache`, `chain` and `producer` say how the times were taken, as in `Bench`. Without a GPU, `recorded` may
-    hold a sweep that ran on one.
+    `timer`, `cache`, `chain` and `producer` say how the times were taken, as in `Bench`. If `search` is "local", the
+    trials are only those that the search came to. Without a GPU, `recorded` may hold a sweep that ran on one.
     """
 
     op: str
@@ -54,6 +54,7 @@ class Sweep(Savable):
     recorded: "Sweep | None" = None
     chain: bool = False
     producer: str = ""
+    search: str = "exhaustive"
 
     @property
     def method(self) -> str:

@@ -1,11 +1,12 @@
 """Search one case at a time by driving a worker, which is replaced if a config kills it.
 
 The searcher yields a record for every result, including stored ones, so that a sweep is the same whether it ran in one
-go, was resumed, or was spread over a cluster. A record's kind is "plan" (the configs to try), "trial" (a check and a
-rough time), "final" (a re-measurement of the shortlist) or "verdict" (a full check).
+go, was resumed, or was spread over a cluster. A record's kind is "plan" (a batch of configs to try), "trial" (a
+check and a rough time), "final" (a re-measurement of the shortlist) or "verdict" (a full check).
 """
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -16,13 +17,15 @@ from ..checking import check_case, compile_ahead, small_cases_in
 from ..common import Machine
 from ..declaring import Case, Config, Impl, exact_fingerprint, fingerprint, label, plain, producer_of, specification_of
 from ..isolation import CompilePool, Worker
+from ._batches import exhaustive_batches, local_batches
 from ._rejection import rejection
 from ._shortlist import Candidate, ConfigKey, RoughTime, RoughTimes, config_key
-from ._space import check_space_size, configs
+from ._space import Space, check_space_size
 from ._store import Record
 from ._sweep_timer import CustomTimer, SweepTimer
 
-_MAX_SHORTLIST = 32
+# A local search ends among configs that tie, and measuring many of those again would gain nothing.
+_MAX_SHORTLIST = {"exhaustive": 32, "local": 8}
 # Half of these rounds choose the winner, and the other half give the times that are reported.
 _REMEASURE_ROUNDS = 20
 
@@ -41,10 +44,11 @@ class SweepSettings:
     on_ray: bool | Literal["gpu", "cpu"] = False
     incumbents: dict[tuple[str, str], Config] = field(default_factory=dict)
     chain: bool = True
+    search: str = "exhaustive"
 
     def __post_init__(self) -> None:
         for impl in self.impls:
-            check_space_size(impl)
+            check_space_size(impl, self.search)
         self.sources = {impl.name: exact_fingerprint(impl.function, *specification_of(impl.op)) for impl in self.impls}
         self.timer_name = "cuda graph" if self.timer is None else f"custom {fingerprint(self.timer)}"
         self.chain = self.chain and self.timer is None
@@ -92,32 +96,48 @@ class Searcher(contextlib.ExitStack):
         self, known: dict[str, Record], seconds: float, case: Case, faulty: set[ConfigKey], limited: bool
     ) -> Iterator[Record]:
         deadline = time.monotonic() + seconds
-        (inputs,), incumbents = self._worker.call("compile_inputs", case, False)
-        lists = []
+        incumbents, table_case = self._worker.call("describe", case)
+        spaces = {}
         for impl in self._settings.impls:
             incumbent = incumbents[impl.name] | self._settings.incumbents.get((impl.name, label(case)), {})
-            lists.append([(impl.name, config) for config in configs(impl, case, incumbent, self._settings.where)])
-        # Alternate between the implementations, so that they share the budget.
-        ranked = [(rank, each[rank]) for rank in range(max(map(len, lists))) for each in lists if rank < len(each)]
-        candidates = [candidate for _, candidate in ranked]
-        headers = [self._header("trial", [candidate], case) for candidate in candidates]
-        table_case = self._worker.call("table_case", case)
-        yield {"kind": "plan", "case": plain(case), "table_case": table_case, "candidates": candidates}
-
-        stored = [self._stored(known, header) for header in headers]
-        new = [(name, inputs, config) for (name, config), hit in zip(candidates, stored, strict=True) if not hit]
-        self._pool.compile(new, self._settings.timeout, deadline - seconds / 2 if seconds < math.inf else math.inf)
-        rough = RoughTimes()
+            spaces[impl.name] = Space(impl, case, incumbent, self._settings.where)
+        rough, times = RoughTimes(), dict[ConfigKey, float | None]()
         self._worker.call("drop_reference")
-        for (rank, candidate), header, record in zip(ranked, headers, stored, strict=True):
-            if record is None:
-                if rank and time.monotonic() > deadline:
-                    continue
-                record = header | self._try(candidate, case, rough, limited)
-            yield record
-            if record.get("us") is not None and config_key(*candidate) not in faulty:
-                rough.entries.append(RoughTime(candidate, record["us"], is_incumbent=rank == 0))
+        for batch in self._batches(spaces, case, known, times):
+            yield {"kind": "plan", "case": plain(case), "table_case": table_case, "candidates": batch}
+            headers = [self._header("trial", [candidate], case) for candidate in batch]
+            stored = [self._stored(known, header) for header in headers]
+            # Compiling may take half of the time that is left.
+            until = (time.monotonic() + deadline) / 2
+            new = [candidate for candidate, record in zip(batch, stored, strict=True) if not record]
+            compile_ahead(self._worker, self._pool, [(case, new)], False, self._settings.timeout, until)
+            for candidate, header, record in zip(batch, headers, stored, strict=True):
+                is_incumbent = candidate[1] == spaces[candidate[0]].incumbent
+                if record is None:
+                    if not is_incumbent and time.monotonic() > deadline:
+                        continue
+                    record = header | self._try(candidate, case, rough, limited)
+                yield record
+                key = config_key(*candidate)
+                times[key] = us = None if key in faulty else record.get("us")
+                if us is not None:
+                    rough.entries.append(RoughTime(candidate, us, is_incumbent))
+            if time.monotonic() > deadline:
+                break
         yield from self._remeasure_shortlist(known, rough, case)
+
+    def _batches(
+        self, spaces: dict[str, Space], case: Case, known: dict[str, Record], times: dict[ConfigKey, float | None]
+    ) -> Iterator[list[Candidate]]:
+        if self._settings.search != "local":
+            return exhaustive_batches(spaces)
+
+        def is_stored(candidate: Candidate) -> bool:
+            return self._stored(known, self._header("trial", [candidate], case)) is not None
+
+        batches = local_batches(spaces, case, list(known.values()), is_stored, times)
+        # Without times there is nothing to steer by, so only a sample of the space is checked.
+        return batches if self._is_timed else itertools.islice(batches, 2)
 
     def _drift(self, rough: RoughTimes, case: Case) -> float:
         """How much slower the reference config is now than when it was first timed."""
@@ -148,7 +168,7 @@ class Searcher(contextlib.ExitStack):
 
     def _remeasure_shortlist(self, known: dict[str, Record], rough: RoughTimes, case: Case) -> Iterator[Record]:
         """Re-measure the shortlist. Repeat if the new times show that a noisy rough time had kept a config off it."""
-        limit = _MAX_SHORTLIST
+        limit = most = _MAX_SHORTLIST[self._settings.search]
         measured: list[Candidate] = []
         while (shortlist := rough.shortlist(limit)) and any(candidate not in measured for candidate in shortlist):
             header = self._header("final", shortlist, case, self._gpu_id)
@@ -165,7 +185,7 @@ class Searcher(contextlib.ExitStack):
             else:
                 yield record | {"drift": rough.correct(record)}
                 measured += shortlist
-                if len(measured) >= _MAX_SHORTLIST:
+                if len(measured) >= most:
                     return  # that many configs tie, and more would only tie as well
 
     def _faults(self, shortlist: list[Candidate], case: Case) -> Iterator[Record]:

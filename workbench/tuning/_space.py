@@ -1,10 +1,12 @@
 """The configs of an implementation that a sweep tries."""
 
+import functools
 import inspect
 import itertools
 import math
+import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..declaring import Case, Config, Impl, distinct
@@ -27,26 +29,48 @@ def _is_listed(impl: Impl, name: str, value: Any) -> bool:
     return any(name in config and config[name] == value for config in impl.configs)
 
 
-def check_space_size(impl: Impl) -> None:
+def space_size(impl: Impl) -> int:
+    """The number of configs, before any constraint."""
     listed, axes = _axes(impl)
-    if (size := len(listed) * math.prod(map(len, axes.values()))) > MAX_CONFIGS:
+    return len(listed) * math.prod(map(len, axes.values()))
+
+
+def check_space_size(impl: Impl, search: str = "exhaustive") -> None:
+    listed, axes = _axes(impl)
+    for name, values in axes.items():
+        if search == "local" and len(values) > MAX_CONFIGS:
+            raise ValueError(f"{name} has {len(values):,} values, but a sweep takes at most {MAX_CONFIGS:,}")
+    if search != "local" and (size := space_size(impl)) > MAX_CONFIGS:
         sizes = [f"{len(listed)} listed"] * bool(impl.configs) + [f"{len(v)} {name}" for name, v in axes.items()]
-        limit = f"a sweep takes at most {MAX_CONFIGS:,}"
+        limit = f'a sweep takes at most {MAX_CONFIGS:,}. Pass search="local" to try only the promising ones'
         raise ValueError(f"{impl.name} has {size:,} configs ({' x '.join(sizes)}), but {limit}")
 
 
-def configs(impl: Impl, case: Case, incumbent: Config, where: Callable[..., Any] | None) -> list[Config]:
-    """List the incumbent, regardless of constraints, then the rest shuffled, so that a budget samples them evenly."""
-    listed, axes = _axes(impl)
-    # What a listed config leaves out keeps its default, not the value that was tuned for another config.
-    start = incumbent | impl.defaults if impl.configs else incumbent
-    every = [
-        start | each | dict(zip(axes, row, strict=True)) for each in listed for row in itertools.product(*axes.values())
-    ]
-    constraints = [constraint for constraint in (impl.where, where) if constraint is not None]
-    allowed = [config for config in every if all(_holds(c, case | config) for c in constraints)]
-    random.Random(0).shuffle(allowed)
-    return distinct([incumbent, *allowed])
+class Space:
+    """An implementation's configs on one case. A config takes one choice from each of the `axes`.
+
+    The first axis holds the listed configs, and each of the others holds the values of one parameter.
+    """
+
+    def __init__(self, impl: Impl, case: Case, incumbent: Config, where: Callable[..., Any] | None) -> None:
+        listed, values = _axes(impl)
+        self.incumbent, self.defaults, self._case = incumbent, incumbent | impl.defaults, case
+        self.axes = [listed, *([{name: value} for value in axis] for name, axis in values.items())]
+        # What a listed config leaves out keeps its default, not the value that was tuned for another config.
+        self._start = self.defaults if impl.configs else incumbent
+        self._constraints = [constraint for constraint in (impl.where, where) if constraint is not None]
+
+    def config(self, choices: Iterable[Config]) -> Config:
+        return functools.reduce(operator.or_, choices, self._start)
+
+    def allows(self, config: Config) -> bool:
+        return all(_holds(constraint, self._case | config) for constraint in self._constraints)
+
+    def every_config(self) -> list[Config]:
+        """The incumbent, regardless of constraints, then the rest shuffled, so that a budget samples them evenly."""
+        allowed = list(filter(self.allows, map(self.config, itertools.product(*self.axes))))
+        random.Random(0).shuffle(allowed)
+        return distinct([self.incumbent, *allowed])
 
 
 def _holds(constraint: Callable[..., Any], values: dict[str, Any]) -> bool:

@@ -18,6 +18,9 @@ from ._store import Record, Store
 
 Executor = LocalExecutor | RayExecutor
 
+# A local search goes over the cases twice, so that each can start from the winners of those that came after it.
+_FIRST_PASS = 0.7  # of the budget
+
 
 def default_store(op: str) -> Store:
     return Store(runtime.cache_dir() / "sweeps" / f"{op}.jsonl")
@@ -26,16 +29,16 @@ def default_store(op: str) -> Store:
 class _Run:
     """Runs jobs on the executor, and ranks and stores each record as it arrives."""
 
-    def __init__(self, executor: Executor, store: Store, fresh: bool, deadline: float, progress: Progress) -> None:
-        self._executor, self._store, self._deadline, self._progress = executor, store, deadline, progress
+    def __init__(self, executor: Executor, store: Store, fresh: bool, progress: Progress) -> None:
+        self._executor, self._store, self._progress = executor, store, progress
         self._known = {} if fresh else {k: r for k, r in store.read().items() if not r.get("transient")}
         self._from_before = dict(self._known)
         self.reused: set[str] = set()
         self.ranking = Ranking()
         self.table_cases: dict[str, dict[str, Any]] = {}
 
-    def __call__(self, jobs: list[Job]) -> None:
-        for record in self._executor.run(jobs, self._known, self._deadline):
+    def __call__(self, jobs: list[Job], deadline: float = math.inf) -> None:
+        for record in self._executor.run(jobs, self._known, deadline):
             self.ranking.add(record)
             if record["kind"] == "plan":
                 self.table_cases[label(record["case"])] = record["table_case"]
@@ -63,11 +66,18 @@ def run_sweep(settings: SweepSettings, cases: list[Case], store: Store, progress
         on_cpu = executor.machine.card is None
         swept = executor.small_cases(cases) if on_cpu else cases
         edge_cases = executor.small_cases(op.checks) if on_cpu and op.checks else op.checks
-        run = _Run(executor, store, fresh, started + (settings.budget or math.inf), progress)
+        run, budget = _Run(executor, store, fresh, progress), settings.budget or math.inf
         ranking = run.ranking
-        while True:
+
+        def search(seconds: float) -> None:
             # Without a GPU, only the first case is interpreted however long it takes.
-            run([("search", (case, set(ranking.faulty()), on_cpu and i > 0)) for i, case in enumerate(swept)])
+            jobs = [("search", (case, set(ranking.faulty()), on_cpu and i > 0)) for i, case in enumerate(swept)]
+            run(jobs, started + seconds)
+
+        if settings.search == "local" and len(swept) > 1 and (not on_cpu or settings.timer):
+            search(_FIRST_PASS * budget)
+        while True:
+            search(budget)
             while not ranking.has_faulty_shortlisted() and (due := _unverified(ranking, swept, edge_cases)):
                 run([("verify", (due,))])
             if not ranking.has_faulty_shortlisted():
@@ -88,6 +98,7 @@ def run_sweep(settings: SweepSettings, cases: list[Case], store: Store, progress
         seconds=round(time.monotonic() - started, 1),
         chain=settings.chain,
         producer=settings.producer,
+        search=settings.search,
     )
     for case in swept:
         _require_a_working_config(result, case)

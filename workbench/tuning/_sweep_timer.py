@@ -30,8 +30,11 @@ class SweepTimer(Timer):
     def gpu_id(self) -> str | None:
         return str(torch.cuda.get_device_properties().uuid) if torch.cuda.is_available() else None
 
-    def table_case(self, case: Case) -> Case:
-        return plain(self.op.table_case(**self.inputs(case)) if self.op.table_case else declared_case(self.op, case))
+    def describe(self, case: Case) -> tuple[dict[str, Config], Case]:
+        """Return each implementation's incumbent, and the fields by which a tuned table looks the case up."""
+        inputs = self.inputs(case)
+        table_case = self.op.table_case(**inputs) if self.op.table_case else declared_case(self.op, case)
+        return {name: impl._incumbent(inputs) for name, impl in self.impls.items()}, plain(table_case)
 
     def release_case(self) -> None:
         self._graph_timer = self._reference = None

@@ -19,7 +19,8 @@ def page(sweep: Sweep) -> Page:
     rejected = {_name(trial) for trial in sweep.rejected}
     counts = ", ".join(f"{n} {status}" for status, n in collections.Counter(t.status for t in sweep.trials).items())
     summary = f"Trials: {counts}. {sweep.reused} came from the store; it took {sweep.seconds:.1f} s."
-    blocks: list[str | Table] = [summary]
+    is_local = sweep.search == "local"
+    blocks: list[str | Table] = [summary + " The search was local, so a faster config may exist." * is_local]
     if sweep.best:
         blocks += winners(sweep, "Measured")
     else:
