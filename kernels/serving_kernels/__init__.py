@@ -4,6 +4,8 @@ from . import runtime
 from .grammar.argmax import masked_argmax
 from .grammar.bitmask import apply_bitmask
 from .moe.align import Alignment, align_blocks
+from .moe.experts import Experts, fused_experts
+from .moe.layer import moe_layer
 from .moe.permute import Permutation, permute
 from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
@@ -11,12 +13,15 @@ from .moe.route import topk_route
 
 __all__ = [
     "Alignment",
+    "Experts",
     "Permutation",
     "PostProcess",
     "Routing",
     "align_blocks",
     "apply_bitmask",
+    "fused_experts",
     "masked_argmax",
+    "moe_layer",
     "permute",
     "runtime",
     "sum_reduce",

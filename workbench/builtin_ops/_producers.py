@@ -50,6 +50,13 @@ def language_model_head(logits: Tensor, **_: Any) -> None:
         _random_product(logits, 64)
 
 
+def normalization(hidden: Tensor, **_: Any) -> None:
+    """A copy, which stands for the norm before an MoE layer. It keeps the values, and with them the routing."""
+    if hidden not in _operands:
+        _operands[hidden] = hidden.clone()
+    torch.mul(_operands[hidden], 1, out=hidden)  # `copy_` would be a memcpy node in a graph, and not a kernel
+
+
 def gate_product(logits: Tensor, **_: Any) -> None:
     """A 16-bit product that gives the logits exactly: they are split into bf16 parts, which it adds up."""
     is_wide = logits.dtype == torch.float32

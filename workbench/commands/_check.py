@@ -31,7 +31,8 @@ def check(
     An op stands for all of its own implementations. Other keywords set config parameters or narrow the cases.
 
     model: a name in `models`, a config.json or its folder, or a list of them. Each sets those of `experts`,
-        `top_k`, `hidden` and `vocab` that the cases have and no keyword gives, and a built-in op's router.
+        `top_k`, `hidden`, `intermediate` and `vocab` that the cases have and no keyword gives, and a built-in
+        op's router.
     config: launcher arguments to use in place of the incumbent's.
     tensors: the result of `record_calls`, or the file that it saved, whose samples replace the cases. Or any other
         safetensors file, whose tensors replace the same-named arguments of the first case.

@@ -86,6 +86,9 @@ class Impl:
 
     def _tuned_at(self, table_case: Mapping[str, Any], arch: str) -> Config:
         choice = runtime.tuned_choice(self.op.name, arch, table_case, backend=self.name)
+        if choice is None and getattr(self.function, "__module__", "").startswith("serving_kernels."):
+            untuned = getattr(inspect.getmodule(self.function), "untuned", None)  # as a shipped op does with no table
+            return self.defaults | (untuned(dict(table_case)) if untuned else {})
         return self.defaults | dict(choice.config if choice else {})
 
     def _check_config(self, config: Config) -> None:

@@ -44,6 +44,7 @@ def shape_for(op: Op, model: Any) -> Case:
     shape = {"model": name_of(router._replace(rule=rule)), "experts": router.experts, "top_k": rule.top_k}
     if isinstance(found, Model):
         shape |= {"hidden": found.hidden, "vocab": found.vocab}
+        shape |= {"intermediate": found.intermediate} if found.intermediate else {}
     return {name: value for name, value in shape.items() if name in parameters_of(op.cases)}
 
 

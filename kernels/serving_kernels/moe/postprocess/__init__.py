@@ -5,7 +5,7 @@ import torch
 from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
-from ._types import MAX_SLOTS, PostProcess, Routing, checked_post, empty_routing
+from ._types import MAX_SHARED_EXPERTS, MAX_SLOTS, PostProcess, Routing, checked_post, empty_routing
 
 
 def table_case(weights: torch.Tensor, ids: torch.Tensor, post: PostProcess) -> dict[str, Value]:

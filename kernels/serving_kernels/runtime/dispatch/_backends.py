@@ -93,8 +93,11 @@ class Backends:
                 raise ValueError(f"{choice.origin}.config.{name} is not one of {', '.join(defaults)}")
             if type(value) is not type(defaults[name]):
                 raise ValueError(f"{choice.origin}.config.{name} is {value!r} but must be like {defaults[name]!r}")
-            # Every number in a built-in config is a tile size or a count of threads or warps.
-            if type(value) is int and (value < 1 or value & (value - 1)):
+            # Every other number in a built-in config is a tile size or a count of threads or warps.
+            if type(value) is int and name.endswith("STAGES"):
+                if value < 1:
+                    raise ValueError(f"{choice.origin}.config.{name} is {value} but must be at least 1")
+            elif type(value) is int and (value < 1 or value & (value - 1)):
                 raise ValueError(f"{choice.origin}.config.{name} is {value} but must be a power of two")
 
 

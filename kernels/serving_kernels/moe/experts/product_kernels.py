@@ -1,0 +1,147 @@
+"""One tile of a product of gathered rows and one expert's matrix, in Triton. Every product of the layer uses it.
+
+Only `Matrix` and `_load_weights` know how weights are stored.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ._value_kernels import SCALE_BLOCK, quantize
+
+
+class Product(NamedTuple):
+    """What is compiled into a product of [rows, depth] and the transpose of [outputs, depth]."""
+
+    outputs: int  # of the gate alone, if `gated`
+    depth: int
+    block_m: int  # rows of activations in a tile
+    block_n: int  # outputs in a tile
+    block_k: int  # terms in a step; with fp8, exactly one block of scales
+    stages: int
+    splits: int = 1  # programs that share a tile's sum
+    tall: bool = False  # whether the weights are the left operand of the tensor cores
+    gated: bool = False  # whether each output has two rows of weights, gate and up
+    interleaved: bool = False
+    fp8: bool = False
+    biased: bool = False
+
+
+class Matrix(NamedTuple):
+    """The weights of a product, as a kernel argument."""
+
+    data: Tensor  # not "values", which is an attribute of Triton's own tuples
+    expert_stride: int
+    row_stride: int
+    scales: Tensor
+    scale_expert_stride: int
+    scale_row_stride: int
+    bias: Tensor
+    bias_stride: int
+
+
+def matrix_of(values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
+    # A tuple argument cannot carry None through a helper, so `values` stands in for an absent tensor.
+    scales, bias = values if scales is None else scales, values if bias is None else bias
+    return Matrix(values, *values.stride()[:2], scales, *scales.stride()[:2], bias, bias.stride(0))
+
+
+@triton.jit
+def _weight_rows(outputs, UP: tl.constexpr, P: tl.constexpr):
+    return 2 * outputs + UP if P.interleaved else outputs + UP * P.outputs
+
+
+@triton.jit
+def _tile_outputs(tile, P: tl.constexpr):
+    """Outputs past the end repeat the last one, so that loads need no mask for them. They are never stored."""
+    outputs = tile * P.block_n + tl.arange(0, P.block_n)
+    if P.outputs % P.block_n:
+        outputs = tl.minimum(outputs, P.outputs - 1)
+    return outputs
+
+
+@triton.jit
+def _load_weights(matrix, expert, tile, step, UP: tl.constexpr, P: tl.constexpr):
+    """Return one step's weights [block_n, block_k], and their scale, which broadcasts to [block_m, block_n]."""
+    rows = _weight_rows(_tile_outputs(tile, P), UP, P).to(tl.int64)
+    terms = step * P.block_k + tl.arange(0, P.block_k)[None, :]
+    pointers = matrix.data + expert * matrix.expert_stride + rows[:, None] * matrix.row_stride + terms
+    weights = tl.load(pointers, terms < P.depth, other=0.0) if P.depth % P.block_k else tl.load(pointers)
+    scale = 1.0
+    if P.fp8:
+        scales = matrix.scales + expert * matrix.scale_expert_stride + step
+        if P.interleaved or P.block_n > SCALE_BLOCK or UP * P.outputs % P.block_n:
+            scale = tl.load(scales + rows // SCALE_BLOCK * matrix.scale_row_stride)[None, :]
+        else:  # all of the tile's rows are in one block
+            block = _weight_rows(tile.to(tl.int64) * P.block_n, UP, P) // SCALE_BLOCK
+            scale = tl.load(scales + block * matrix.scale_row_stride)
+    return weights, scale
+
+
+@triton.jit
+def _load_activations(x, stride, scales, rows, present, step, P: tl.constexpr):
+    """Return one step's activations [block_m, block_k], and each row's scale. fp8 without `scales` quantises them."""
+    terms = step * P.block_k + tl.arange(0, P.block_k)[None, :]
+    inside = present[:, None]
+    if P.depth % P.block_k:
+        inside &= terms < P.depth
+    values, scale = tl.load(x + rows[:, None] * stride + terms, inside, other=0.0), 1.0
+    if scales is not None:
+        scale = tl.load(scales + rows * tl.cdiv(P.depth, SCALE_BLOCK) + step, present, other=0.0)
+    elif P.fp8:
+        values, scale = quantize(values)
+    return values, scale
+
+
+@triton.jit
+def _accumulate(total, x, x_scale, weights, weight_scale, P: tl.constexpr):
+    # wgmma needs 64 rows on the left but only 8 on the right, so a few tokens waste less as the right operand.
+    if P.tall:
+        left, right = weights, x
+    else:
+        left, right = x, weights
+    if P.fp8:
+        # Each block's sum starts afresh, which also keeps it out of the tensor cores' short accumulator.
+        scale = x_scale[:, None] * weight_scale
+        total += tl.dot(left, tl.trans(right)) * (tl.trans(scale) if P.tall else scale)
+    else:
+        total = tl.dot(left, tl.trans(right), total)
+    return total
+
+
+@triton.jit
+def _finish(total, matrix, expert, tile, split, UP: tl.constexpr, P: tl.constexpr):
+    if P.tall:
+        total = tl.trans(total)
+    if P.biased:
+        bias = tl.load(matrix.bias + expert * matrix.bias_stride + _weight_rows(_tile_outputs(tile, P), UP, P))
+        total += tl.where(split == 0, bias.to(tl.float32), 0.0)[None, :]
+    return total
+
+
+@triton.jit
+def multiply(x, stride, scales, rows, present, matrix, expert, tile, split, P: tl.constexpr):
+    """Multiply the `present` ones among `rows` of `x` by one tile of an expert's outputs, over one split of the terms.
+
+    Return the fp32 sums [block_m, block_n] of the gate and of the up rows. The second is zero unless `P.gated`.
+    """
+    STEPS: tl.constexpr = (P.depth + P.block_k - 1) // P.block_k
+    STAGES: tl.constexpr = min(P.stages, (STEPS + P.splits - 1) // P.splits + 1)  # more would only take shared memory
+    rows, expert = rows.to(tl.int64), tl.cast(expert, tl.int64)
+    LEFT: tl.constexpr = P.block_n if P.tall else P.block_m
+    RIGHT: tl.constexpr = P.block_m if P.tall else P.block_n
+    gate = tl.zeros([LEFT, RIGHT], tl.float32)
+    up = tl.zeros_like(gate)
+    # Giving the stages here, and not in the launch, pipelines the loads of the scales too.
+    for step in tl.range(split * STEPS // P.splits, (split + 1) * STEPS // P.splits, num_stages=STAGES):
+        values, scale = _load_activations(x, stride, scales, rows, present, step, P)
+        weights, weight_scale = _load_weights(matrix, expert, tile, step, 0, P)
+        gate = _accumulate(gate, values, scale, weights, weight_scale, P)
+        if P.gated:
+            weights, weight_scale = _load_weights(matrix, expert, tile, step, 1, P)
+            up = _accumulate(up, values, scale, weights, weight_scale, P)
+    if P.gated:
+        up = _finish(up, matrix, expert, tile, split, 1, P)
+    return _finish(gate, matrix, expert, tile, split, 0, P), up

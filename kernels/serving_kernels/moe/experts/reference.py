@@ -1,0 +1,53 @@
+"""The specification of `fused_experts`. It reads each expert's number of slots, so on a GPU it waits for them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..fused_reduce.reference import fused_reduce
+from ._types import FP8, FP8_MAX, GPT_OSS_ALPHA, GPT_OSS_LIMIT, MIN_AMAX, SCALE_BLOCK, Experts
+
+
+def fused_experts(
+    hidden: Tensor, experts: Experts, weights: Tensor, ids: Tensor, shared: Tensor | None, out: Tensor
+) -> None:
+    # Absent slots are sorted to the end, where they get no row.
+    keys, order = torch.where((ids >= 0) & (ids < experts.num_experts), ids, experts.num_experts).flatten().sort()
+    counts = keys.bincount(minlength=experts.num_experts)[: experts.num_experts].tolist()
+    x = hidden[order[: sum(counts)] // ids.shape[1]]
+
+    both = _product(x, counts, experts.gate_up, experts.gate_up_scale, experts.gate_up_bias)
+    gate, up = (both[:, 0::2], both[:, 1::2]) if experts.interleaved else both.chunk(2, 1)
+    middle = activate(gate, up, experts.activation).to(hidden.dtype)
+    slots = _product(middle, counts, experts.down, experts.down_scale, experts.down_bias).to(hidden.dtype)
+    fused_reduce(slots, out, 1.0, weights, None, order.argsort().view(ids.shape), shared)
+
+
+def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if activation == "gpt_oss":
+        gate, up = gate.clamp(max=GPT_OSS_LIMIT), up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT)
+        return gate * (GPT_OSS_ALPHA * gate).sigmoid() * (up + 1)
+    if activation == "silu":
+        return F.silu(gate) * up
+    return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
+
+
+def _product(x: Tensor, counts: list[int], weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Multiply each expert's rows of `x`, which are consecutive, by its matrix."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    results = [x.new_empty(0, weight.shape[1])]
+    for expert, rows in enumerate((x if scale is None else _through_fp8(x)).split(counts)):
+        if len(rows):
+            matrix = weight[expert].to(x.dtype)
+            if scale is not None:
+                factors = scale[expert].repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
+                matrix = matrix * factors[: matrix.shape[0], : matrix.shape[1]]
+            results.append(rows @ matrix.T if bias is None else rows @ matrix.T + bias[expert])
+    return torch.cat(results)
+
+
+def _through_fp8(x: Tensor) -> Tensor:
+    """The values that `x` has after it is quantised per row and block of columns."""
+    blocks = F.pad(x, (0, -x.shape[1] % SCALE_BLOCK)).unflatten(1, (-1, SCALE_BLOCK))
+    scale = blocks.abs().amax(2, keepdim=True).clamp(min=MIN_AMAX) * (1 / FP8_MAX)
+    return ((blocks * scale.reciprocal()).to(FP8).to(x.dtype) * scale).flatten(1)[:, : x.shape[1]]

@@ -1,0 +1,146 @@
+"""`fused_experts` in Triton: sort the slots, multiply and activate, multiply again, and sum each token's slots."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ...runtime.sizes import cdiv
+from ...runtime.triton import launch_options
+from ..align import align_blocks
+from . import _stage_kernels as kernels
+from ._types import FP8, SCALE_BLOCK, Experts, require_fp8_support
+from .product_kernels import Product, matrix_of
+
+# A larger batch runs in chunks of this many tokens, which bounds the scratch memory.
+CHUNK_TOKENS = 16384
+
+_QUANTIZE_ROWS, _COMBINE_BLOCK = 16, 1024
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+# Activations, and their scales if they have been quantised.
+_Rows = tuple[Tensor, Tensor | None]
+
+
+def untuned(case: dict[str, Any]) -> dict[str, Any]:
+    """A config from the sizes alone. It is reasoned from an H100's limits, and has not been measured."""
+    slots, per_expert, is_fp8 = case["tokens"] * case["top_k"], case["slots_per_expert"], case["format"] == "fp8"
+    if per_expert > 64:  # limited by the tensor cores, so the tiles are as large as the registers allow
+        tiles = {"BLOCK_M": 128, "TALL": False, "UP_N": 128, "UP_WARPS": 8, "DOWN_WARPS": 8}
+        return tiles | {"DOWN_N": 128 if is_fp8 else 256}
+    if slots > 16:  # limited by reading the weights, which is done once if an expert's slots fit in one block
+        block = 16 if per_expert <= 8 else 32 if per_expert <= 16 else 64
+        is_wide = is_fp8 and min(slots, case["experts"]) * cdiv(case["intermediate"], 128) >= 256
+        return {"BLOCK_M": block, "DOWN_N": 128} | ({"UP_N": 128, "UP_WARPS": 8} if is_wide else {})
+    # Limited by latency. The first product is split until it has about a program for each multiprocessor.
+    programs = slots * cdiv(case["intermediate"], 64)
+    splits = next((splits for splits in (1, 2, 4) if splits * programs >= 96), 8)
+    return {"SORT": case["tokens"] > 2, "SPLIT_K": splits, "INLINE_QUANT": is_fp8, "UP_STAGES": 6}
+
+
+def fused_experts(
+    hidden: Tensor,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    shared: Tensor | None,
+    out: Tensor,
+    *,
+    BLOCK_M: int = 16,
+    BLOCK_K: int = 64,
+    TALL: bool = True,
+    SORT: bool = True,
+    SPLIT_K: int = 1,
+    INLINE_QUANT: bool = False,
+    UP_N: int = 64,
+    UP_WARPS: int = 4,
+    UP_STAGES: int = 4,
+    DOWN_N: int = 64,
+    DOWN_WARPS: int = 4,
+    DOWN_STAGES: int = 4,
+    PDL: bool = True,
+) -> None:
+    """docs/experts.md explains the config. `UP_` is the product with `gate_up`, and `DOWN_` the one with `down`."""
+    if is_fp8 := experts.gate_up_scale is not None:
+        require_fp8_support(hidden.device)
+    width, intermediate, options = experts.hidden_size, experts.intermediate_size, launch_options(PDL, hidden.device)
+    block_k = SCALE_BLOCK if is_fp8 else BLOCK_K  # so that no step spans two scales
+    up = Product(
+        intermediate, width, BLOCK_M, UP_N, block_k, UP_STAGES, min(SPLIT_K, cdiv(width, block_k)), TALL,
+        gated=True, interleaved=bool(experts.interleaved), fp8=is_fp8, biased=experts.gate_up_bias is not None,
+    )  # fmt: skip
+    down = Product(
+        width, intermediate, BLOCK_M, DOWN_N, block_k, DOWN_STAGES,
+        tall=TALL, fp8=is_fp8, biased=experts.down_bias is not None,
+    )  # fmt: skip
+
+    def run(hidden: Tensor, weights: Tensor, ids: Tensor, shared: Tensor | None, out: Tensor, sort: bool) -> None:
+        chunk = _Chunk(experts, ids, hidden.dtype, BLOCK_M if sort else None, options)
+        x = chunk.quantize(hidden) if is_fp8 and not INLINE_QUANT else (hidden, None)
+        slots = chunk.down_product(chunk.gate_up_product(x, up, UP_WARPS), down, DOWN_WARPS)
+        chunk.combine(slots, weights, shared, out)
+
+    for start in range(0, len(hidden), CHUNK_TOKENS):
+        rows = slice(start, start + CHUNK_TOKENS)
+        own_shared = None if shared is None else shared[rows]
+        run(hidden[rows], weights[rows], ids[rows], own_shared, out[rows], sort=SORT and len(hidden) > 1)
+
+
+class _Chunk:
+    """The launches for one chunk of tokens. Its slots are sorted into blocks of `block_size`, if that is given."""
+
+    def __init__(
+        self, experts: Experts, ids: Tensor, dtype: torch.dtype, block_size: int | None, options: dict[str, bool]
+    ) -> None:
+        self._experts, self._ids, self._dtype, self._options = experts, ids, dtype, options
+        self._count, self._slots = ids.numel(), kernels.Slots(ids.shape[1], experts.num_experts)
+        self._work: tuple[Any, ...]
+        if block_size is None:
+            self._blocks, self._work = self._count, (ids, ids.stride(0), None, self._count, self._slots)
+        else:
+            sorted_slots, block_experts, _ = align_blocks(ids, experts.num_experts, block_size)
+            self._blocks, self._work = len(block_experts), (block_experts, 0, sorted_slots, self._count, self._slots)
+
+    def _empty(self, rows: int, width: int, quantized: bool = False) -> _Rows:
+        values = self._ids.new_empty((rows, width), dtype=FP8 if quantized else self._dtype)
+        return values, values.new_empty((rows, cdiv(width, SCALE_BLOCK)), dtype=torch.float32) if quantized else None
+
+    def _grid(self, product: Product) -> tuple[int, int]:
+        return self._blocks * cdiv(product.outputs, product.block_n), product.splits
+
+    def quantize(self, hidden: Tensor) -> _Rows:
+        tokens, width = hidden.shape
+        out = self._empty(tokens, width, quantized=True)
+        grid = (cdiv(tokens, _QUANTIZE_ROWS) * cdiv(width, SCALE_BLOCK),)
+        kernels.quantize_hidden[grid](hidden, hidden.stride(0), tokens, *out, width, _QUANTIZE_ROWS, **self._options)
+        return out
+
+    def gate_up_product(self, x: _Rows, product: Product, warps: int) -> _Rows:
+        """Quantising needs a whole block of columns in one program. If no kernel here has one, the next does it."""
+        experts, count, width, splits = self._experts, self._count, product.outputs, product.splits
+        out = self._empty(count, width, quantized=product.fp8 and (splits > 1 or product.block_n == SCALE_BLOCK))
+        sums = (self._ids.new_empty((splits, 2, count, width), dtype=torch.float32), None) if splits > 1 else out
+        finish = experts.activation, _DTYPES[self._dtype]
+        kernels.gate_up_product[self._grid(product)](
+            x[0], x[0].stride(0), x[1], matrix_of(experts.gate_up, experts.gate_up_scale, experts.gate_up_bias), *sums,
+            *self._work, product, *finish, num_warps=warps, **self._options,
+        )  # fmt: skip
+        if splits > 1:
+            grid = count, cdiv(width, SCALE_BLOCK)
+            kernels.activate_splits[grid](sums[0], count, *out, width, splits, *finish, num_warps=1, **self._options)
+        return out
+
+    def down_product(self, x: _Rows, product: Product, warps: int) -> Tensor:
+        out, _ = self._empty(self._count, product.outputs)
+        matrix = matrix_of(self._experts.down, self._experts.down_scale, self._experts.down_bias)
+        grid = self._grid(product)
+        kernels.down_product[grid](*x, matrix, out, *self._work, product, num_warps=warps, **self._options)
+        return out
+
+    def combine(self, slots: Tensor, weights: Tensor, shared: Tensor | None, out: Tensor) -> None:
+        (tokens, width), ids = out.shape, self._ids
+        kernels.combine[tokens, cdiv(width, _COMBINE_BLOCK)](
+            slots, weights, weights.stride(0), ids, ids.stride(0), shared, 0 if shared is None else shared.stride(0),
+            out, out.stride(0), self._slots, width, _COMBINE_BLOCK, **self._options,
+        )  # fmt: skip
