@@ -26,7 +26,7 @@ def first_call(op: wb.Op, backend: str, **change: int) -> float:
 
 def first_calls() -> dict[str, dict[str, float]]:
     opening = {backend: first_call(wb.ops["sum_reduce"], backend, top_k=2) for backend in BACKENDS}
-    rest = {f"`{name}`": {backend: first_call(op, backend) for backend in BACKENDS} for name, op in wb.ops.items()}
+    rest = {f"`{name}`": {b: first_call(op, b) for b in BACKENDS if b in op.impls} for name, op in wb.ops.items()}
     return {"a process's first kernel, which also loads the compiler": opening} | rest
 
 
@@ -37,8 +37,8 @@ def main() -> None:
     report(
         [
             {"Seconds": title}
-            | {f"`{backend}`, compiling": f"{cold[title][backend]:.2f}" for backend in BACKENDS}
-            | {f"`{backend}`, from disk": f"{cached[title][backend]:.3f}" for backend in BACKENDS}
+            | {f"`{b}`, compiling": f"{cold[title][b]:.2f}" if b in cold[title] else "" for b in BACKENDS}
+            | {f"`{b}`, from disk": f"{cached[title][b]:.3f}" if b in cold[title] else "" for b in BACKENDS}
             for title in cold
         ]
     )

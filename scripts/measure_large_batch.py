@@ -68,4 +68,5 @@ def row_of(op: wb.Op) -> dict[str, Any]:
 
 if __name__ == "__main__":
     require_gpu()
-    report([row_of(op) for op in wb.ops.values()])
+    # The experts' columns depend on each other, and their large batches run as chunks of a fixed size.
+    report([row_of(op) for op in wb.ops.values() if "intermediate" not in op.cases[0]])

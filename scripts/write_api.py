@@ -13,6 +13,7 @@ _KERNELS = [
     "",
     ".grammar",
     ".graphs",
+    ".integrations.transformers",
     ".runtime",
     *(f".compat.{e}" for e in ("sgl_kernel", "sglang", "vllm", "xgrammar")),
 ]

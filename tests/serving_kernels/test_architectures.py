@@ -11,7 +11,7 @@ import serving_kernels as sk
 import workbench as wb
 from serving_kernels.runtime import compile_only
 from tests.support import FLOATS
-from workbench.declaring import make_inputs, small_cases
+from workbench.declaring import make_inputs, meta_inputs, small_cases
 
 TUNABLE = [impl for op in wb.ops.values() for impl in op if impl.space]
 
@@ -33,11 +33,12 @@ def sass(launch, tmp_path, arch="sm_90"):
 def test_compiles(impl, arch):
     first = impl.op.cases[0]
     dtypes = FLOATS if first["dtype"].is_floating_point else [torch.int32, torch.int64]
+    dtypes = [torch.bfloat16] if "intermediate" in first else dtypes  # the experts' checks have their other dtype
     cases = [first | {"dtype": dtype} for dtype in dtypes]
     cases = cases + small_cases(impl.op, impl.op.checks) if arch == "sm_90" else cases[-1:]
     with compile_only(arch) as compiled:
         for case in cases:
-            impl.function(**make_inputs(impl.op, case))
+            impl.function(**meta_inputs(impl.op, case))
     assert len(compiled) >= max(1, len(cases) - 1)  # the empty batch launches nothing
     assert all(kernel.arch == arch and kernel.cubin.startswith(b"\x7fELF") for kernel in compiled)
 
@@ -53,7 +54,7 @@ def test_cuda_sum_reduce_issues_all_its_16_byte_loads_before_the_first_add(tmp_p
 
 @pytest.mark.parametrize("impl", TUNABLE, ids=repr)
 def test_no_memory_is_touched_before_the_previous_kernel_ends(tmp_path, impl):
-    listings = list(sass(lambda: impl.function(**make_inputs(impl.op, impl.op.cases[0]), PDL=True), tmp_path))
+    listings = list(sass(lambda: impl.function(**meta_inputs(impl.op, impl.op.cases[0]), PDL=True), tmp_path))
     assert listings
     for code in listings:
         assert code.index("ACQBULK") < re.search(r"LDG|STG|ATOMG|REDG", code).start()
@@ -99,3 +100,10 @@ def test_the_largest_block_of_subwarps_has_room_for_the_largest_histogram():
     with compile_only("sm_80") as compiled:
         wb.ops["topk_route"]["cuda"].function(**inputs, LANES=8, WARPS=32)
     assert len(compiled) == 1
+
+
+def test_fp8_experts_at_one_token_need_no_sort_and_stream_their_weights_into_wgmma(tmp_path):
+    given = meta_inputs(wb.ops["fused_experts"], {"tokens": 1, "format": "fp8", "hidden": 7168, "intermediate": 256})
+    gate_up, _activation, down, _combine = sass(lambda: sk.fused_experts(**given), tmp_path)
+    for code in (gate_up, down):
+        assert ("QGMMA" in code, bool(re.search(r"LDGSTS\S*\.128", code)), "STL" in code) == (True, True, False)

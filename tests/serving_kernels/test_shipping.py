@@ -61,12 +61,12 @@ def test_a_traced_graph_holds_the_op_and_is_right_on_other_data(op, tracer):
 @pytest.mark.gpu
 def test_the_launch_cache_takes_the_third_call(op, monkeypatch):
     runs, run = [], Backends.run
-    monkeypatch.setattr(Backends, "run", lambda *args: runs.append(1) or run(*args))
+    monkeypatch.setattr(Backends, "run", lambda *args: runs.append(args[0].op) or run(*args))
     sk.runtime.reload_tables()
     call = as_function_of_tensors(op, make_inputs(op, op.cases[0]))
     for seed in range(4):
         assert_right(op, op.cases[0], call, seed)
-    assert len(runs) == 2
+    assert runs.count(op.name) == 2  # a launcher may call other ops
 
 
 @repeating

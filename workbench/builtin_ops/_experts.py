@@ -26,7 +26,7 @@ _HOPPERS = ("NVIDIA H200", "NVIDIA H100 80GB HBM3")
 def random_experts(
     count: int, hidden: int, intermediate: int, format: str, dtype: torch.dtype, activation: str = "silu"
 ) -> sk.Experts:
-    """`format` is "16-bit" or "fp8". With the activation "gpt_oss" there are biases, and gate and up are interleaved."""
+    """`format` is "16-bit" or "fp8". With the activation "gpt_oss" there are biases, and the rows are interleaved."""
     if format not in ("16-bit", "fp8"):
         raise ValueError(f"format is {format!r} but must be '16-bit' or 'fp8'")
     is_gpt_oss, tensors = activation == "gpt_oss", {}
@@ -83,10 +83,11 @@ def sglang_experts(hidden: Tensor, experts: sk.Experts, weights: Tensor, ids: Te
         raise Unsupported("it is timed with SiLU alone, and no bias or shared expert")
     is_fp8, tables = experts.gate_up_scale is not None, _sglang_tables()
     device = _device_with_table(experts.num_experts, experts.intermediate_size, is_fp8)
-    with mock.patch.object(tables, "get_device_name", lambda: device):
+    with mock.patch.object(tables, "get_device_name", return_value=device):
         return importlib.import_module(SGLANG_EXPERTS).fused_experts_impl(
             hidden, experts.gate_up, experts.down, weights, ids, filter_expert=False, use_fp8_w8a8=is_fp8,
-            w1_scale=experts.gate_up_scale, w2_scale=experts.down_scale, block_shape=[SCALE_BLOCK] * 2 if is_fp8 else None,
+            w1_scale=experts.gate_up_scale, w2_scale=experts.down_scale,
+            block_shape=[SCALE_BLOCK] * 2 if is_fp8 else None,
         )  # fmt: skip
 
 

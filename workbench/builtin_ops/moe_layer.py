@@ -109,7 +109,7 @@ moe_layer.impl(
     name="triton",
     ROWS=[1, 2, 4],
     num_warps=[2, 4, 8, 16],
-    where=lambda tokens, ROWS, num_warps: tokens <= triton_impl.MAX_DOT_TOKENS and 2 * ROWS <= num_warps,
+    where=lambda tokens, ROWS, num_warps: tokens <= triton_impl.MAX_DOT_TOKENS and num_warps >= 2 * ROWS,
 )
 
 

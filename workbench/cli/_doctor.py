@@ -13,7 +13,7 @@ import serving_kernels as sk
 from ..builtin_ops import BuiltinOps
 from ..checking import find_sanitizer
 from ..common import DEFAULT_ARCH, this_arch, version_of
-from ..declaring import make_inputs
+from ..declaring import meta_inputs
 from ..profiling import HOW_TO_INSTALL, require_profiler
 
 _PEER_PACKAGES = {"sgl_kernel": "sglang-kernel"}
@@ -70,7 +70,7 @@ def _tables() -> str:
     arch = this_arch()
     untuned = []
     for op in BuiltinOps().values():
-        case = op.table_case(**make_inputs(op, op.cases[0])) if op.table_case else op.cases[0]
+        case = op.table_case(**meta_inputs(op, op.cases[0])) if op.table_case else op.cases[0]
         if sk.runtime.tuned_choice(op.name, arch, case) is None:
             untuned.append(op.name)
     if untuned:

@@ -1,19 +1,21 @@
-"""Replacements for SGLang's routers and its `moe_align_block_size`."""
+"""Replacements for SGLang's routers, its `moe_align_block_size` and its `fused_experts`."""
 
 import functools
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
+from ..moe import experts as moe_experts
 from ..moe.align import MAX_EXPERTS, align_blocks
 from ..moe.postprocess import PostProcess, topk_postprocess
 from ..moe.route import Rule, topk_route
 from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
+from ._experts import refuse, require_block_scales
 from ._row_bias import route_with_row_bias
 from ._shared import biased_logits, check_same_tokens, check_shape, resize_alignment, unit_stride
 
-__all__ = ["biased_grouped_topk", "moe_align_block_size", "moe_fused_gate"]
+__all__ = ["biased_grouped_topk", "fused_experts", "moe_align_block_size", "moe_fused_gate"]
 
 # The epsilon that `topk_route` adds to the sum of the weights when it renormalises.
 _OUR_EPSILON = 1e-20
@@ -228,3 +230,63 @@ def moe_align_block_size(
     if pad_expert_ids:
         experts.clamp_(min=-1)
     return slots, experts, total
+
+
+def fused_experts(
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_output: tuple[torch.Tensor, torch.Tensor, Any],
+    moe_runner_config: Any,
+    b1: torch.Tensor | None = None,
+    b2: torch.Tensor | None = None,
+    use_fp8_w8a8: bool = False,
+    use_int8_w8a8: bool = False,
+    use_int8_w8a16: bool = False,
+    use_int4_w4a16: bool = False,
+    per_channel_quant: bool = False,
+    w1_scale: torch.Tensor | None = None,
+    w2_scale: torch.Tensor | None = None,
+    w1_zp: torch.Tensor | None = None,
+    w2_zp: torch.Tensor | None = None,
+    a1_scale: torch.Tensor | None = None,
+    a2_scale: torch.Tensor | None = None,
+    block_shape: list[int] | None = None,
+    a1_q: torch.Tensor | None = None,
+    fuse_swiglu_interleaved: bool = False,
+) -> torch.Tensor:
+    """Run the experts `w1` and `w2`, in 16 bits or block fp8, and return each token's weighted sum.
+
+    `moe_runner_config` is SGLang's `MoeRunnerConfig`. With its `inplace`, the result overwrites `hidden_states`.
+    """
+    config, (weights, ids, _) = moe_runner_config, topk_output
+    refuse(use_int8_w8a8=use_int8_w8a8, use_int8_w8a16=use_int8_w8a16, use_int4_w4a16=use_int4_w4a16)
+    refuse(per_channel_quant=per_channel_quant, w1_zp=w1_zp, w2_zp=w2_zp)
+    refuse(a1_q=a1_q, a1_scale=a1_scale, a2_scale=a2_scale)
+    refuse(no_combine=config.no_combine, apply_router_weight_on_input=config.apply_router_weight_on_input)
+    if use_fp8_w8a8:
+        require_block_scales(block_shape)
+    activation = _activation(config)
+    experts = moe_experts.Experts(
+        w1, w2, gate_up_scale=w1_scale, down_scale=w2_scale, gate_up_bias=b1, down_bias=b2, activation=activation,
+        interleaved=config.gate_up_interleaved if activation == "gpt_oss" else fuse_swiglu_interleaved,
+    )  # fmt: skip
+    if config.routed_scaling_factor not in (None, 1):
+        weights = weights.float() * config.routed_scaling_factor
+    return moe_experts.fused_experts(
+        hidden_states, experts, weights, ids, out=hidden_states if config.inplace else None
+    )
+
+
+def _activation(config: Any) -> str:
+    """SGLang describes gpt-oss's activation as SiLU with an alpha and a limit."""
+    refuse(swiglu_limit=config.swiglu_limit)
+    given = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    if config.is_gated and given == ("silu", moe_experts.GPT_OSS_ALPHA, moe_experts.GPT_OSS_LIMIT):
+        return "gpt_oss"
+    if config.is_gated and given[0] in ("silu", "gelu", "gelu_tanh") and given[1:] == (None, None):
+        return config.activation
+    raise NotImplementedError(
+        f"the activation is {given[0]!r} with is_gated={config.is_gated}, gemm1_alpha={given[1]} and "
+        f"gemm1_clamp_limit={given[2]}, but only gated 'silu', 'gelu' and 'gelu_tanh', and gpt-oss's, are supported"
+    )

@@ -1,17 +1,22 @@
 """Replacements for functions under `vllm.model_executor.layers.fused_moe`."""
 
+from typing import Any
+
 import torch
 
+from ..moe import experts as moe_experts
 from ..moe.align import align_blocks
 from ..moe.postprocess import PostProcess, topk_postprocess
 from ..moe.route import topk_route
 from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
+from ._experts import refuse, require_block_scales
 from ._shared import check_same_tokens, check_shape, resize_alignment, unit_stride
 
-__all__ = ["fused_topk", "grouped_topk", "moe_align_block_size"]
+__all__ = ["fused_experts", "fused_topk", "grouped_topk", "moe_align_block_size"]
 
 _SCORINGS = ("softmax", "sigmoid")
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "swigluoai": "gpt_oss"}
 
 
 def grouped_topk(
@@ -111,3 +116,43 @@ def moe_align_block_size(
     kept = ((ids >= 0) & (ids < num_experts)).flatten()
     scatter_idx = torch.where(kept, torch.arange(count, dtype=torch.int32, device=ids.device), -1)
     return slots, experts, alignment.padded_count, scatter_idx[:, None]
+
+
+def fused_experts(
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: Any = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: torch.Tensor | None = None,
+    quant_config: Any = None,
+) -> torch.Tensor:
+    """Run the experts `w1` and `w2`, in 16 bits or block fp8, and return each token's weighted sum.
+
+    `activation` is vLLM's `MoEActivation` or its value, and `quant_config` its `FusedMoEQuantConfig`. `expert_map`
+    gives each global id's index in `w1`, or -1 if another rank has that expert.
+    """
+    refuse(apply_router_weight_on_input=apply_router_weight_on_input)
+    if (name := getattr(activation, "value", activation)) not in _ACTIVATIONS:
+        raise NotImplementedError(f"activation is {name!r} but only {', '.join(_ACTIVATIONS)} are supported")
+    extras = {} if quant_config is None else _scales_and_biases(quant_config)
+    experts = moe_experts.Experts(w1, w2, **extras, activation=_ACTIVATIONS[name], interleaved=name == "swigluoai")
+    ids = topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids
+    if expert_map is not None:
+        if global_num_experts != -1:
+            check_shape("expert_map", expert_map, (global_num_experts,), ids.device)
+        ids = topk_postprocess(topk_weights, ids, PostProcess(to_physical=expert_map)).ids
+    return moe_experts.fused_experts(hidden_states, experts, topk_weights, ids)
+
+
+def _scales_and_biases(config: Any) -> dict[str, Any]:
+    refuse(use_int8_w8a8=config.use_int8_w8a8, use_int8_w8a16=config.use_int8_w8a16, ocp_mx_scheme=config.ocp_mx_scheme)
+    refuse(use_int4_w4a16=config.use_int4_w4a16, use_fp8_w8a16=config.use_fp8_w8a16)
+    refuse(w1_zp=config.w1_zp, w2_zp=config.w2_zp, a1_scale=config.a1_scale, a2_scale=config.a2_scale)
+    if config.use_fp8_w8a8:
+        require_block_scales(config.block_shape)
+    scales = {"gate_up_scale": config.w1_scale, "down_scale": config.w2_scale}
+    return scales | {"gate_up_bias": config.w1_bias, "down_bias": config.w2_bias}

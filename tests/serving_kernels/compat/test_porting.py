@@ -30,6 +30,12 @@ SIGNATURES = {
     "apply_routed_scaling_factor_on_output=False, dp_pad_rows=None)",
     sglang.moe_align_block_size: "(topk_ids, block_size, num_experts, ignore_invalid_expert=False, *, "
     "return_inactive_prefix_count=False, pad_expert_ids=False)",
+    sglang.fused_experts: "(hidden_states, w1, w2, topk_output, moe_runner_config, b1=None, b2=None, "
+    "use_fp8_w8a8=False, use_int8_w8a8=False, use_int8_w8a16=False, use_int4_w4a16=False, per_channel_quant=False, "
+    "w1_scale=None, w2_scale=None, w1_zp=None, w2_zp=None, a1_scale=None, a2_scale=None, block_shape=None, a1_q=None, "
+    "fuse_swiglu_interleaved=False)",
+    vllm.fused_experts: "(hidden_states, w1, w2, topk_weights, topk_ids, activation='silu', "
+    "apply_router_weight_on_input=False, global_num_experts=-1, expert_map=None, quant_config=None)",
     vllm.grouped_topk: "(hidden_states, gating_output, topk, renormalize, num_expert_group=0, topk_group=0, "
     "scoring_func='softmax', routed_scaling_factor=1.0, e_score_correction_bias=None, is_padding=None)",
     vllm.fused_topk: "(hidden_states, gating_output, topk, renormalize, indices_type=None, scoring_func='softmax')",

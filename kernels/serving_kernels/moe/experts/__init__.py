@@ -6,7 +6,7 @@ from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..postprocess import MAX_SHARED_EXPERTS, MAX_SLOTS
-from ._types import FP8, GPT_OSS_ALPHA, GPT_OSS_LIMIT, SCALE_BLOCK, Experts, check_hidden, checked_output
+from ._types import ACTIVATIONS, FP8, GPT_OSS_ALPHA, GPT_OSS_LIMIT, SCALE_BLOCK, Experts, check_hidden, checked_output
 
 _MAX_TOP_K = MAX_SLOTS + MAX_SHARED_EXPERTS  # the most columns that the router gives
 

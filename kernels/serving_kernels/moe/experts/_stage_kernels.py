@@ -24,7 +24,9 @@ def quantize_hidden(hidden, stride, tokens, out, scales, WIDTH: tl.constexpr, RO
     rows, tile = tl.program_id(0) // TILES * ROWS + tl.arange(0, ROWS), tl.program_id(0) % TILES
     columns = tile * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)[None, :]
     await_previous_kernel(PDL)
-    values = tl.load(hidden + rows.to(tl.int64)[:, None] * stride + columns, (rows < tokens)[:, None] & (columns < WIDTH))
+    values = tl.load(
+        hidden + rows.to(tl.int64)[:, None] * stride + columns, (rows < tokens)[:, None] & (columns < WIDTH)
+    )
     store_rows(out, scales, values, rows, rows < tokens, tile, WIDTH, SCALE_BLOCK)
 
 
@@ -61,7 +63,9 @@ def gate_up_product(
             store_rows(out, None, gate, 2 * split * count + slots, present, tile, P.outputs, P.block_n)
             store_rows(out, None, up, (2 * split + 1) * count + slots, present, tile, P.outputs, P.block_n)
         else:
-            store_rows(out, out_scales, activate(gate, up, ACTIVATION).to(DTYPE), slots, present, tile, P.outputs, P.block_n)
+            store_rows(
+                out, out_scales, activate(gate, up, ACTIVATION).to(DTYPE), slots, present, tile, P.outputs, P.block_n
+            )
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -57,7 +57,9 @@ class Experts:
         if not 1 <= count <= MAX_EXPERTS:
             raise ValueError(f"gate_up has {count} experts but must have 1 to {MAX_EXPERTS}")
         if rows % 2 or not (rows and hidden):
-            raise ValueError(f"gate_up has shape {shape} but must be [experts, 2 * intermediate, hidden], and not empty")
+            raise ValueError(
+                f"gate_up has shape {shape} but must be [experts, 2 * intermediate, hidden], and not empty"
+            )
         _check_shape("down", self.down, [count, hidden, rows // 2], f"gate_up is {shape}")
         _check_scale_and_bias("gate_up", self.gate_up, self.gate_up_scale, self.gate_up_bias)
         _check_scale_and_bias("down", self.down, self.down_scale, self.down_bias)

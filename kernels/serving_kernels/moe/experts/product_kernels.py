@@ -138,10 +138,10 @@ def multiply(x, stride, scales, rows, present, matrix, expert, tile, split, P: t
     for step in tl.range(split * STEPS // P.splits, (split + 1) * STEPS // P.splits, num_stages=STAGES):
         values, scale = _load_activations(x, stride, scales, rows, present, step, P)
         weights, weight_scale = _load_weights(matrix, expert, tile, step, 0, P)
-        gate = _accumulate(gate, values, scale, weights, weight_scale, P)
         if P.gated:
-            weights, weight_scale = _load_weights(matrix, expert, tile, step, 1, P)
-            up = _accumulate(up, values, scale, weights, weight_scale, P)
+            up_weights, up_scale = _load_weights(matrix, expert, tile, step, 1, P)
+            up = _accumulate(up, values, scale, up_weights, up_scale, P)
+        gate = _accumulate(gate, values, scale, weights, weight_scale, P)
     if P.gated:
         up = _finish(up, matrix, expert, tile, split, 1, P)
     return _finish(gate, matrix, expert, tile, split, 0, P), up

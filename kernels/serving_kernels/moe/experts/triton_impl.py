@@ -28,6 +28,8 @@ def untuned(case: dict[str, Any]) -> dict[str, Any]:
     slots, per_expert, is_fp8 = case["tokens"] * case["top_k"], case["slots_per_expert"], case["format"] == "fp8"
     if per_expert > 64:  # limited by the tensor cores, so the tiles are as large as the registers allow
         tiles = {"BLOCK_M": 128, "TALL": False, "UP_N": 128, "UP_WARPS": 8, "DOWN_WARPS": 8}
+        if case["intermediate"] <= 512:  # a short loop hides no latency, so several programs must be resident at once
+            return tiles | {"DOWN_N": 64, "DOWN_WARPS": 4, "DOWN_STAGES": 3}
         return tiles | {"DOWN_N": 128 if is_fp8 else 256}
     if slots > 16:  # limited by reading the weights, which is done once if an expert's slots fit in one block
         block = 16 if per_expert <= 8 else 32 if per_expert <= 16 else 64
