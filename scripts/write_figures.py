@@ -25,6 +25,8 @@ HEADLINES = [
     ("`sum_reduce` with weights, from permuted rows", "fused_reduce", "permuted"),
     ("`apply_bitmask`", "apply_bitmask", "us > 0"),
     ("`masked_argmax`", "masked_argmax", "us > 0"),
+    ("`fused_experts`, bf16 and fp8", "fused_experts", "us > 0"),
+    ("`moe_layer`, one token", "moe_layer", "tokens == 1"),
 ]
 MARK = " †"
 OUTDATED = "timed with a kernel or config that has changed since."
@@ -34,8 +36,14 @@ def recorded_benches() -> dict[str, wb.Bench]:
     return {bench.op: bench for bench in wb.load(RECORDED / "bench.json")}
 
 
+def _recorded(benches: dict[str, wb.Bench]) -> list[tuple[str, str, str]]:
+    """An op that has not been timed yet has no row."""
+    return [row for row in HEADLINES if row[1] in benches]
+
+
 def headline_cases(benches: dict[str, wb.Bench]) -> dict[str, pd.DataFrame]:
-    return {title: benches[op].frame.query(f"impl == 'auto' and {cases}") for title, op, cases in HEADLINES}
+    rows = _recorded(benches)
+    return {title: benches[op].frame.query(f"impl == 'auto' and {cases}") for title, op, cases in rows}
 
 
 def machine_of(benches: Iterable[wb.Bench]) -> str:
@@ -53,8 +61,8 @@ def extent(values: Iterable[float], digits: int = 0) -> str:
 
 
 def headline(benches: dict[str, wb.Bench]) -> str:
-    frames = headline_cases(benches)
-    outdated = {title: len(outdated_cases(benches[op]) & set(frames[title].case)) for title, op, _ in HEADLINES}
+    frames, shown = headline_cases(benches), _recorded(benches)
+    outdated = {title: len(outdated_cases(benches[op]) & set(frames[title].case)) for title, op, _ in shown}
     rows = [
         {
             "Op": title + (MARK if outdated[title] else ""),
@@ -67,7 +75,7 @@ def headline(benches: dict[str, wb.Bench]) -> str:
     ]
     count = sum(outdated.values())
     note = f"{MARK} {count} {'case was' if count == 1 else 'cases were'} {OUTDATED}" if count else ""
-    if repeated := [f"`{op}`" for op in dict.fromkeys(op for _, op, _ in HEADLINES) if not benches[op].chain]:
+    if repeated := [f"`{op}`" for op in dict.fromkeys(op for _, op, _ in shown) if not benches[op].chain]:
         note += f" The rows of {', '.join(repeated)} are still times back to back, which overstate the gain."
     return f"{table(rows)}\n\nMeasured on {machine_of(benches.values())}.{note}"
 

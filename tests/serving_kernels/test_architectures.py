@@ -33,9 +33,11 @@ def sass(launch, tmp_path, arch="sm_90"):
 def test_compiles(impl, arch):
     first = impl.op.cases[0]
     dtypes = FLOATS if first["dtype"].is_floating_point else [torch.int32, torch.int64]
-    dtypes = [torch.bfloat16] if "intermediate" in first else dtypes  # the experts' checks have their other dtype
     cases = [first | {"dtype": dtype} for dtype in dtypes]
-    cases = cases + small_cases(impl.op, impl.op.checks) if arch == "sm_90" else cases[-1:]
+    edge_cases = small_cases(impl.op, impl.op.checks)
+    if "intermediate" in first:  # the experts take no fp32, and are slow to compile
+        cases, edge_cases = [first], edge_cases[-1:]
+    cases = cases + edge_cases if arch == "sm_90" else cases[-1:]
     with compile_only(arch) as compiled:
         for case in cases:
             impl.function(**meta_inputs(impl.op, case))

@@ -29,7 +29,8 @@ def random_experts(
     """`format` is "16-bit" or "fp8". With the activation "gpt_oss" there are biases, and the rows are interleaved."""
     if format not in ("16-bit", "fp8"):
         raise ValueError(f"format is {format!r} but must be '16-bit' or 'fp8'")
-    is_gpt_oss, tensors = activation == "gpt_oss", {}
+    is_gpt_oss = activation == "gpt_oss"
+    tensors: dict[str, Tensor] = {}
     for name, rows, columns in (("gate_up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
         # Each product keeps the size of its input. gpt-oss's first is larger, so that some values reach its limit.
         size = (4 if is_gpt_oss and name == "gate_up" else 1) * columns**-0.5
@@ -83,7 +84,7 @@ def sglang_experts(hidden: Tensor, experts: sk.Experts, weights: Tensor, ids: Te
         raise Unsupported("it is timed with SiLU alone, and no bias or shared expert")
     is_fp8, tables = experts.gate_up_scale is not None, _sglang_tables()
     device = _device_with_table(experts.num_experts, experts.intermediate_size, is_fp8)
-    with mock.patch.object(tables, "get_device_name", return_value=device):
+    with mock.patch.object(tables, "get_device_name", functools.partial(str, device)):
         return importlib.import_module(SGLANG_EXPERTS).fused_experts_impl(
             hidden, experts.gate_up, experts.down, weights, ids, filter_expert=False, use_fp8_w8a8=is_fp8,
             w1_scale=experts.gate_up_scale, w2_scale=experts.down_scale,

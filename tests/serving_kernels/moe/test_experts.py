@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import serving_kernels as sk
 import workbench as wb
 from serving_kernels.moe.experts import FP8, triton_impl
+from serving_kernels.moe.experts.product_kernels import Product, fitted
 from serving_kernels.runtime import compile_only
 from tests.support import DEVICE
 from workbench.checking import Expectation
@@ -33,7 +34,10 @@ def assert_out_is_right(inputs):
         (RAGGED_FP8 | {"routing": "invalid"}, {"UP_N": 128, "DOWN_N": 256, "TALL": False}),
         (RAGGED_FP8 | {"activation": "gpt_oss", "tokens": 1}, {"SPLIT_K": 2, "INLINE_QUANT": True, "DOWN_N": 128}),
         (RAGGED_FP8 | {"intermediate": 128, "routing": "one expert"}, {"DOWN_N": 128}),
-        (SMALL | {"hidden": 136, "activation": "gpt_oss", "routing": "invalid"}, {"SPLIT_K": 8, "SORT": False}),
+        (
+            SMALL | {"tokens": 5, "hidden": 72, "activation": "gpt_oss", "routing": "invalid"},
+            {"SPLIT_K": 8, "SORT": False},
+        ),
     ],
     ids=["quantised in the epilogue", "split and quantised inline", "quantised by the second product", "not sorted"],
 )
@@ -154,6 +158,13 @@ def test_fp8_is_refused_on_a_gpu_that_lacks_it():
     given = make_inputs(OP, SMALL | {"format": "fp8"})
     with compile_only("sm_80"), pytest.raises(ValueError, match="needs sm_89 or later, but the GPU is sm_80"):
         sk.fused_experts(**given)
+
+
+@pytest.mark.parametrize(("arch", "stages"), [("sm_90", 4), ("sm_80", 3), ("sm_89", 2)])
+def test_a_pipeline_is_cut_to_fit_in_shared_memory(arch, stages):
+    """A stage is 48 KiB, and these GPUs give a program 227, 163 and 99."""
+    with compile_only(arch):
+        assert fitted(Product(768, 2048, 128, 128, 64, stages=6, gated=True), HIDDEN).stages == stages
 
 
 def test_the_layer_is_its_parts_and_runs_a_shared_expert_as_one_more_slot():

@@ -116,7 +116,7 @@ def test_a_public_call_feeds_its_built_in_op(name):
     op = wb.ops[name]
     case = next(case for case in op.checks if case.get("tokens", case.get("rows")))
     inputs = make_inputs(op, case)
-    with wb.record_calls(f"serving_kernels.{name.replace('fused', 'sum')}") as calls:
+    with wb.record_calls(f"serving_kernels.{name.replace('fused_reduce', 'sum_reduce')}") as calls:
         for _ in range(3):  # the launch cache takes over at the third call
             op["auto"].function(**make_inputs(op, case))
     assert calls.count == 3

@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.sizes import cdiv
+from ...runtime.target import capability
 from ._value_kernels import SCALE_BLOCK, quantize
+
+# The shared memory that a pipeline may take, by compute capability. It leaves room for the scales and the epilogue.
+_PIPELINE_KIB = {80: 152, 90: 216, 100: 200}
+_SMALL_PIPELINE_KIB = 96
 
 
 class Product(NamedTuple):
@@ -29,6 +35,15 @@ class Product(NamedTuple):
     biased: bool = False
 
 
+def fitted(product: Product, x: Tensor) -> Product:
+    """The product with no more stages than it has steps to overlap, or than fit on the GPU that holds its input `x`."""
+    weight_bytes = (1 + product.gated) * product.block_n * (1 if product.fp8 else 2)
+    stage_bytes = (weight_bytes + product.block_m * x.itemsize) * product.block_k
+    room = _PIPELINE_KIB.get(capability(x.device), _SMALL_PIPELINE_KIB) * 1024 // stage_bytes
+    steps = cdiv(product.depth, product.block_k * product.splits)
+    return product._replace(stages=max(1, min(product.stages, room, steps + 1)))
+
+
 class Matrix(NamedTuple):
     """The weights of a product, as a kernel argument."""
 
@@ -45,7 +60,8 @@ class Matrix(NamedTuple):
 def matrix_of(values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
     # A tuple argument cannot carry None through a helper, so `values` stands in for an absent tensor.
     scales, bias = values if scales is None else scales, values if bias is None else bias
-    return Matrix(values, *values.stride()[:2], scales, *scales.stride()[:2], bias, bias.stride(0))
+    strides, scale_strides = values.stride(), scales.stride()
+    return Matrix(values, strides[0], strides[1], scales, scale_strides[0], scale_strides[1], bias, bias.stride(0))
 
 
 @triton.jit
@@ -128,14 +144,13 @@ def multiply(x, stride, scales, rows, present, matrix, expert, tile, split, P: t
     Return the fp32 sums [block_m, block_n] of the gate and of the up rows. The second is zero unless `P.gated`.
     """
     STEPS: tl.constexpr = (P.depth + P.block_k - 1) // P.block_k
-    STAGES: tl.constexpr = min(P.stages, (STEPS + P.splits - 1) // P.splits + 1)  # more would only take shared memory
     rows, expert = rows.to(tl.int64), tl.cast(expert, tl.int64)
     LEFT: tl.constexpr = P.block_n if P.tall else P.block_m
     RIGHT: tl.constexpr = P.block_m if P.tall else P.block_n
     gate = tl.zeros([LEFT, RIGHT], tl.float32)
     up = tl.zeros_like(gate)
     # Giving the stages here, and not in the launch, pipelines the loads of the scales too.
-    for step in tl.range(split * STEPS // P.splits, (split + 1) * STEPS // P.splits, num_stages=STAGES):
+    for step in tl.range(split * STEPS // P.splits, (split + 1) * STEPS // P.splits, num_stages=P.stages):
         values, scale = _load_activations(x, stride, scales, rows, present, step, P)
         weights, weight_scale = _load_weights(matrix, expert, tile, step, 0, P)
         if P.gated:

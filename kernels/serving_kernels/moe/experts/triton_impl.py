@@ -11,7 +11,7 @@ from ...runtime.triton import launch_options
 from ..align import align_blocks
 from . import _stage_kernels as kernels
 from ._types import FP8, SCALE_BLOCK, Experts, require_fp8_support
-from .product_kernels import Product, matrix_of
+from .product_kernels import Product, fitted, matrix_of
 
 # A larger batch runs in chunks of this many tokens, which bounds the scratch memory.
 CHUNK_TOKENS = 16384
@@ -34,7 +34,8 @@ def untuned(case: dict[str, Any]) -> dict[str, Any]:
     if slots > 16:  # limited by reading the weights, which is done once if an expert's slots fit in one block
         block = 16 if per_expert <= 8 else 32 if per_expert <= 16 else 64
         is_wide = is_fp8 and min(slots, case["experts"]) * cdiv(case["intermediate"], 128) >= 256
-        return {"BLOCK_M": block, "DOWN_N": 128} | ({"UP_N": 128, "UP_WARPS": 8} if is_wide else {})
+        tiles = {"BLOCK_M": block, "TALL": block < 64, "DOWN_N": 128}
+        return tiles | ({"UP_N": 128, "UP_WARPS": 8} if is_wide else {})  # wide enough to quantise its own result
     # Limited by latency. The first product is split until it has about a program for each multiprocessor.
     programs = slots * cdiv(case["intermediate"], 64)
     splits = next((splits for splits in (1, 2, 4) if splits * programs >= 96), 8)
@@ -126,7 +127,7 @@ class _Chunk:
         finish = experts.activation, _DTYPES[self._dtype]
         kernels.gate_up_product[self._grid(product)](
             x[0], x[0].stride(0), x[1], matrix_of(experts.gate_up, experts.gate_up_scale, experts.gate_up_bias), *sums,
-            *self._work, product, *finish, num_warps=warps, **self._options,
+            *self._work, fitted(product, x[0]), *finish, num_warps=warps, **self._options,
         )  # fmt: skip
         if splits > 1:
             grid = count, cdiv(width, SCALE_BLOCK)
@@ -136,7 +137,7 @@ class _Chunk:
     def down_product(self, x: _Rows, product: Product, warps: int) -> Tensor:
         out, _ = self._empty(self._count, product.outputs)
         matrix = matrix_of(self._experts.down, self._experts.down_scale, self._experts.down_bias)
-        grid = self._grid(product)
+        grid, product = self._grid(product), fitted(product, x[0])
         kernels.down_product[grid](*x, matrix, out, *self._work, product, num_warps=warps, **self._options)
         return out
 

@@ -7,7 +7,7 @@ from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..experts import Experts, check_hidden, checked_output
 from ..postprocess import PostProcess, checked_post
-from ..route import Rule, checked_rule
+from ..route import Rule, checked_rule_for
 
 _NO_POST = PostProcess()
 
@@ -53,8 +53,7 @@ def moe_layer(
     if post.to_physical is None and post.ep_size is None and needed != experts.num_experts:
         source = "router_weight has" if needed == routed else "router_weight and post have"
         raise ValueError(f"{source} {needed} experts but experts has {experts.num_experts}")
-    rule = Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap)
-    rule = checked_rule(rule, router_weight.T[:0], bias)  # a view that stands for logits with no rows
+    rule = checked_rule_for(Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap), routed, bias)
     tables = {f"post.{name}": value for name, value in vars(post).items()}
     out = checked_output(out, hidden, shared, experts, router_weight=router_weight, bias=bias, **tables)
     moe_layer.backends.run(backend, hidden, router_weight, experts, bias, rule, post, shared, out)

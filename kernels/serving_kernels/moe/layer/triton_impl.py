@@ -8,7 +8,7 @@ from torch import Tensor
 from ...runtime.sizes import cdiv, next_power_of_2
 from ...runtime.triton import await_previous_kernel, launch_options
 from ..experts import Experts, fused_experts
-from ..experts.product_kernels import Product, matrix_of, multiply
+from ..experts.product_kernels import Product, fitted, matrix_of, multiply
 from ..postprocess import PostProcess
 from ..route import Rule, topk_route
 
@@ -78,7 +78,7 @@ def moe_layer(
             routed, width, ROWS, min(next_power_of_2(width), _MAX_DOT_BLOCK), num_warps=num_warps, **options,
         )  # fmt: skip
     else:
-        product = _tiles(tokens, routed, width)
+        product = fitted(_tiles(tokens, routed, width), hidden)
         grid = (cdiv(tokens, product.block_m) * cdiv(routed, product.block_n),)
         matrix = matrix_of(router_weight[None])
         _logits_by_tiles[grid](hidden, hidden.stride(0), tokens, matrix, logits, product, **options)

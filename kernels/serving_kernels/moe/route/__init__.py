@@ -9,7 +9,7 @@ from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..postprocess import PostProcess, Routing, checked_post
 from ._outputs import Buffers, check_writable, checked_buffers, copy_routing, output_routing
-from ._rule import SCORINGS, Rule, checked_rule, max_top_k
+from ._rule import SCORINGS, Rule, checked_rule, checked_rule_for, max_top_k
 
 _NO_POST = PostProcess()
 

@@ -35,6 +35,11 @@ def checked_rule(rule: Rule, logits: Any, bias: Any) -> Rule:
     tokens, experts = logits.shape
     if isinstance(tokens, int) and tokens > _MAX_TOKENS:  # a traced size is checked when the call runs
         raise ValueError(f"logits has {tokens} rows but must have at most {_MAX_TOKENS}")
+    return checked_rule_for(rule, experts, bias)
+
+
+def checked_rule_for(rule: Rule, experts: int, bias: Any) -> Rule:
+    """For a caller whose logits do not exist yet."""
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"logits has {experts} experts but must have 1 to {MAX_EXPERTS}")
     if bias is not None:
