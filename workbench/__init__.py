@@ -19,6 +19,7 @@ from .commands import (
 )
 from .declaring import Impl, Op, Unsupported, grid, op
 from .disassembly import Assembly
+from .engines import MoeTuning, engine_moe, tune_moe
 from .graph_bench import GenerationComparison, GraphComparison
 from .model_shapes import PRESETS as _PRESETS
 from .model_shapes import read_model
@@ -50,6 +51,7 @@ __all__ = [
     "GraphComparison",
     "Impl",
     "Mismatch",
+    "MoeTuning",
     "Op",
     "Profile",
     "Sweep",
@@ -66,6 +68,7 @@ __all__ = [
     "compare_graphs",
     "compare_revisions",
     "count_launches",
+    "engine_moe",
     "grid",
     "load",
     "load_ipython_extension",
@@ -78,5 +81,6 @@ __all__ = [
     "show_source",
     "sweep",
     "trace",
+    "tune_moe",
     "tuner",
 ]

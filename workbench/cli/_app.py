@@ -11,7 +11,7 @@ import typer
 
 from serving_kernels.runtime import NoGpuError
 
-from .. import commands
+from .. import commands, engines
 from ..builtin_ops import BuiltinOps
 from ..checking import Mismatch
 from ..declaring import find_op_folder, label
@@ -32,6 +32,7 @@ from ._options import (
     OpNames,
     OpsFile,
     TensorsFile,
+    assignments,
     given,
     one_config,
     selected_ops,
@@ -205,6 +206,31 @@ def sweep(
             save(results, json)
         if export or export_to:
             print(f"Wrote {results[-1].export(export_to)}", flush=True)
+
+
+@app.command()
+def tune_moe(
+    engine: Annotated[str, typer.Option(help="sglang or vllm. It must be installed in this environment.")],
+    model: Annotated[str, typer.Option("--model", "-m", metavar="NAME|PATH", help="A preset or a config.json.")],
+    out: Annotated[Path, typer.Option(help="The folder to write the tables under.")],
+    tp: Annotated[int, typer.Option(help="The engine's tensor parallel size.")] = 1,
+    ep: Annotated[int, typer.Option(help="The engine's expert parallel size.")] = 1,
+    dtype: Annotated[str | None, typer.Option(help="bf16 or fp8. By default, the checkpoint's.")] = None,
+    routing: Annotated[
+        Path | None, _input_file(help="Recorded calls with expert ids, in place of random ones.")
+    ] = None,
+    fused_shared: Annotated[
+        bool | None, typer.Option(help="Whether SGLang runs the shared expert as one more routed expert.")
+    ] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="N[,N]", help="Tune only these batch sizes.")] = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds to search, over all sizes. By default 150.")] = None,
+    store: Annotated[Path | None, _output_file(help="The file to keep results in and resume from.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Measure everything again.")] = False,
+) -> None:
+    """Tune SGLang's or vLLM's Triton MoE kernel for a model, and write the tables that the engine loads."""
+    options = given(dtype=dtype, routing=routing, fused_shared=fused_shared, budget=budget, store=store)
+    options |= {} if tokens is None else assignments([f"tokens={tokens}"])
+    print(engines.tune_moe(engine, model, out=out, tp=tp, ep=ep, fresh=fresh, **options).to_markdown())
 
 
 @app.command()

@@ -8,5 +8,5 @@ from ._compare import compare_generations, compare_graphs
 from ._profile import profile
 from ._revisions import compare_revisions
 from ._sweep import audit, chosen_store, impls_to_tune, require_seconds, sweep
-from ._tensors import Tensors, with_tensors
+from ._tensors import Tensors, as_calls, with_tensors
 from ._trace import trace

@@ -10,7 +10,8 @@ import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
@@ -31,6 +32,14 @@ class Unsupported(ValueError):
     """Raise this from an implementation that does not cover a case. It is reported, not counted as wrong."""
 
 
+class ForeignTables(Protocol):
+    """The tuned tables of a kernel that belongs to another project, which has a format of its own."""
+
+    def incumbent(self, inputs: Inputs) -> Config: ...
+
+    def export(self, sweep: Any, path: str | None) -> Path: ...
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Impl:
     """An implementation or peer of an op. Call it like the function that it wraps; on a CPU it is interpreted."""
@@ -45,6 +54,7 @@ class Impl:
     is_compiled: bool = False
     adapter: Function | None = None
     configs: Sequence[Config] = ()
+    _tables: ForeignTables | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         on_cpu = any(t.is_cpu for t in tensors_in([args, kwargs]).values())
@@ -76,10 +86,12 @@ class Impl:
 
     def _incumbent(self, inputs: Inputs) -> Config:
         """The config that a caller gets today."""
-        return self._tuned(inputs, this_arch()) if torch.cuda.is_available() else self.defaults
+        return self._tuned(inputs, this_arch()) if torch.cuda.is_available() or self._tables else self.defaults
 
     def _tuned(self, inputs: Inputs, arch: str) -> Config:
         """The defaults, overridden by the tuned table's entry for that architecture."""
+        if self._tables:
+            return self._tables.incumbent(inputs)
         if not (self.space and self.op.table_case):
             return self.defaults
         return self._tuned_at(self.op.table_case(**inputs), arch)

@@ -38,7 +38,7 @@ def shape_for(op: Op, model: Any) -> Case:
     """The values that `model` gives to the op's parameters, if any."""
     if _has_own_model(op):
         return {"model": model}
-    found = _resolve(model)
+    found = resolve_model(model)
     router = Router(*found[:3])
     rule = checked_rule(router.rule, torch.empty(0, router.experts, device="meta"), None)
     shape = {"model": name_of(router._replace(rule=rule)), "experts": router.experts, "top_k": rule.top_k}
@@ -52,7 +52,7 @@ def is_shaped_by_models(op: Op) -> bool:
     return not _has_own_model(op) and bool(shape_for(op, next(iter(PRESETS))))
 
 
-def _resolve(model: Any) -> Model | Router:
+def resolve_model(model: Any) -> Model | Router:
     if isinstance(model, Model):
         return model
     if isinstance(model, (os.PathLike, Mapping)):

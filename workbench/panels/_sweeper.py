@@ -141,7 +141,8 @@ class Sweeper:
         if sweeps := self.exportable():
             origin = "the recorded sweep's" if sweeps[0] is self.runs[0].recorded else "the"
             try:
-                written = [sweep.export(path) for sweep in sweeps]
+                foreign = self.runs[0].code.impl._tables
+                written = [foreign.export(sweep, path) if foreign else sweep.export(path) for sweep in sweeps]
                 self._export_message = sweeps, f"Wrote {origin} table to {written[0]}"
             except (ValueError, OSError) as error:
                 self._export_message = sweeps, f"The table was not written: {error}"

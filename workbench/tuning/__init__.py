@@ -7,4 +7,4 @@ from ._searcher import SweepSettings
 from ._space import MAX_CONFIGS, check_space_size, space_size
 from ._store import Store, is_store_line
 from ._sweep import default_store, run_sweep
-from ._sweep_timer import CustomTimer
+from ._sweep_timer import CustomTimer, SweepTimer

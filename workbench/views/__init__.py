@@ -10,5 +10,5 @@ from ._source import show_source
 from ._source_diff import source_diff
 from ._sweeps import winners
 from ._tiles import Tile, tiles_html
-from ._timings import NONE_RECORDED, bench_page
+from ._timings import NONE_RECORDED, bench_page, ratio_cells
 from ._traces import StepView, trace_heading

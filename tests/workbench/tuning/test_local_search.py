@@ -31,7 +31,7 @@ def tiled(sizes=(1,), **options):
     return launcher
 
 
-BEST = dict(a=16, b=16, c=2, d=64, e=8, f=4)
+BEST = {"a": 16, "b": 16, "c": 2, "d": 64, "e": 8, "f": 4}
 
 
 def bowl(config):
@@ -80,7 +80,7 @@ def test_only_the_incumbent_is_outside_the_constraints_and_the_narrowed_values(s
     incumbent, *others = (trial.config for trial in sweep.trials)
     assert incumbent == dict.fromkeys("abcdef", 1)
     assert all(c["a"] * c["b"] == 64 and c["c"] in (4, 8) and c["d"] == 64 for c in others)
-    assert sweep.best[0].config == BEST | dict(a=8, b=8, c=4)
+    assert sweep.best[0].config == BEST | {"a": 8, "b": 8, "c": 4}
 
 
 @pytest.mark.no_gpu
@@ -111,7 +111,8 @@ def replayed(impl, time_of):
     local, times, batch = LocalSearch(space), {}, [space.incumbent]
     while batch:
         for config in batch:
-            assert (key := tuple(config.items())) not in times
+            key = tuple(config.items())
+            assert key not in times
             times[key] = time_of(config)
             local.add(config, times[key])
         batch = local.next_batch()
@@ -119,8 +120,8 @@ def replayed(impl, time_of):
 
 
 def test_listed_configs_long_ranges_and_values_that_are_not_numbers():
-    listed = [dict(a=a, b=b) for a in SIZES for b in SIZES if a >= b]
-    values = dict(c=range(1, 2000), d=[None, "rows", torch.float16, (1, 2)], e=[False, True], f=[1])
+    listed = [{"a": a, "b": b} for a in SIZES for b in SIZES if a >= b]
+    values = {"c": range(1, 2000), "d": [None, "rows", torch.float16, (1, 2)], "e": [False, True], "f": [1]}
 
     def time_of(config):
         if config["d"] == "rows":

@@ -1,0 +1,5 @@
+"""Tune the Triton MoE kernel of an installed SGLang or vLLM, and write the tables that it loads."""
+
+from ._op import engine_moe
+from ._result import MoeTuning
+from ._tune import tune_moe
