@@ -4,6 +4,7 @@ from ._check import TIMEOUT, check_case, compile_ahead, run_check, small_cases_i
 from ._checker import Checker
 from ._comparison import assert_close
 from ._expectation import Expectation
+from ._frequencies import FALSE_ALARM_RATE
 from ._layouts import LAYOUT_ADVICE, OTHER_LAYOUTS
 from ._mismatch import Mismatch
 from ._report import CheckReport, Outcome

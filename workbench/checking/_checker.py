@@ -28,6 +28,7 @@ from ..declaring import (
     plain,
 )
 from ._autotuned import AutotunedRuns
+from ._expectation import seeded_if_random
 from ._layouts import AS_GIVEN, OTHER_LAYOUTS, GuardedInputs, changes_layout, meta_arguments
 from ._limits import overflow_notes, require_launchable
 from ._mismatch import Mismatch
@@ -123,11 +124,12 @@ class Checker:
             notes = runs.with_other_configs(lambda: check.run_as_given(impl, launch)) if thorough else []
             with runs.same_choice():
                 refused = check.run_other_variants(impl, launch) if thorough else {}
+                draws = check.run_repeated_draws(launch) if thorough else 0
             if count := check.expected.uncompared:
                 notes.append(f"It returns more values than the reference, so {count} of them went unchecked.")
             if self.op._is_adopted and not (impl.is_peer or check.interpreted or torch.cuda.is_available()):
                 notes.append("It launched no Triton kernel on this CPU, so only its torch code was checked.")
-            return outcome("passed", refused=refused, interpreted=check.interpreted, notes=notes)
+            return outcome("passed", refused=refused, interpreted=check.interpreted, notes=notes, draws=draws)
         except Unsupported as error:
             return outcome("unsupported", str(error))
         except TooLarge:
@@ -163,8 +165,12 @@ class Checker:
     def autotuned_config(self, name: str, case: Case, config: Config) -> Config:
         """What the launcher's `triton.autotune` kernels choose on this GPU. Finding out runs it once."""
         with autotuning() as launches:
-            self.launcher(name, case, config)[0](**self.inputs(case))
+            self._run_unchecked(name, case, config, self.inputs(case))
         return chosen_config(launches)
+
+    def _run_unchecked(self, name: str, case: Case, config: Config, inputs: Inputs) -> None:
+        with seeded_if_random(self.op):
+            self.launcher(name, case, config)[0](**inputs)
 
     def try_layout(self, name: str, case: Case, config: Config, layout: str) -> bool:
         """Returns whether the case has a tensor to lay out so. This raises Mismatch or Refused."""
@@ -189,7 +195,7 @@ class Checker:
     def _compiled(self, name: str, case: Case, config: Config) -> list[runtime.Compiled]:
         inputs = GuardedInputs(self.op, self.for_case(case).inputs, AS_GIVEN).inputs
         with runtime.compile_only(this_arch()) as compiled, contextlib.suppress(Unsupported), ZeroedAllocations():
-            self.launcher(name, case, config)[0](**inputs)
+            self._run_unchecked(name, case, config, inputs)
         if not torch.cuda.is_available():
             require_launchable(compiled)
         return compiled

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from ..common import bits, is_out_of_memory, map_distinct, tensors_in
-from ..declaring import Inputs, Op, marker_value
+from ..declaring import Inputs, Op, device, marker_value, seeded
 from ._comparison import raise_if_wrong, same_elements, wrong_elements
+from ._distribution import Distribution
 from ._mismatch import Mismatch
 from ._tolerance import Tolerance
 from ._top_k import TopKCalls
 
 Outputs = dict[str, torch.Tensor]
+
+_DRAW_SEED = 1_000_003  # not a seed of the inputs, whose random numbers the draws would then repeat
 
 
 def _returned(result: Any, written: Outputs) -> Outputs:
@@ -52,9 +55,15 @@ def _copies(inputs: Inputs) -> Inputs:
     return map_distinct(lambda _, tensor: tensor.detach().clone(), inputs)
 
 
+def seeded_if_random(op: Op) -> contextlib.AbstractContextManager[None]:
+    """A random op may draw from torch's own generator, and a check of it must still repeat."""
+    return contextlib.nullcontext() if op.distribution is None else seeded(_DRAW_SEED, device())
+
+
 def _reference_outputs(op: Op, inputs: Inputs) -> Outputs:
     written = _written(op, inputs)
-    return _returned(op.reference(**inputs), _written(op, inputs, with_scratch=True)) | written
+    with seeded_if_random(op):
+        return _returned(op.reference(**inputs), _written(op, inputs, with_scratch=True)) | written
 
 
 def _outputs_from_copies(op: Op, inputs: Inputs) -> Outputs:
@@ -72,6 +81,8 @@ class Expectation:
         self._check_writes_declared(copies)
         if not self.native:
             raise ValueError(f"{op.name} returns no tensor and writes none: list its outputs in writes=[...]")
+        returned = {name: self.native[name] for name in self.returned}
+        self.distribution = None if op.distribution is None else Distribution(op, _copies(inputs), returned)
 
         # These are written without being read, so a run starts with markers in them. The rest are updated in place.
         self.overwritten = [name for name in self.written if self._ignores_contents(name)]
@@ -147,11 +158,13 @@ class Expectation:
             found, needed = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got[name], native))
             if found != needed:
                 raise Mismatch(f"{name} is {found} but should be {needed}", output=name)
+        if self.distribution is not None:
+            self.distribution.verify_support(got[self.distribution.name])
         if self.op.compare is not None:
             self._compare_with(self.op.compare, got)
             return
-        for name, native in self.native.items():
-            if (differs := ~same_elements(got[name], native)).any():
+        for name in self.native if self.distribution is None else self.written:
+            if (differs := ~same_elements(got[name], self.native[name])).any():
                 self._verify_output(name, got[name], differs)
 
     def _verify_output(self, name: str, got: torch.Tensor, differs: torch.Tensor) -> None:

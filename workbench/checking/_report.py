@@ -11,7 +11,8 @@ class Outcome:
     """What happened to one implementation on one case.
 
     `status` is "passed", "compiled" (it needs a GPU to run), "unsupported", "too large" or "missing". `refused` maps
-    each variant that the implementation declined, such as "padded rows", to its reason.
+    each variant that the implementation declined, such as "padded rows", to its reason. For a random op, `draws` is the
+    number of draws whose frequencies were tested.
     """
 
     impl: str
@@ -21,6 +22,7 @@ class Outcome:
     refused: dict[str, str] = field(default_factory=dict)
     interpreted: bool = False
     notes: list[str] = field(default_factory=list)
+    draws: int = 0
 
 
 @dataclass(frozen=True, repr=False)

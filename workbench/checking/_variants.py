@@ -14,8 +14,8 @@ from serving_kernels.graphs import CaptureError
 from serving_kernels.tooling import kernel_line
 
 from ..common import bits, capture, is_out_of_memory, keep_gpu_busy, map_tensors, side_stream, tensors_in
-from ..declaring import Impl, Inputs, MarkedAllocations, Op, TooLarge, Unsupported
-from ._expectation import Expectation, Outputs
+from ..declaring import Impl, Inputs, MarkedAllocations, Op, TooLarge, Unsupported, device
+from ._expectation import Expectation, Outputs, seeded_if_random
 from ._layouts import AS_GIVEN, OTHER_LAYOUTS, GuardedInputs, changes_layout
 from ._mismatch import Mismatch, at_elements
 
@@ -68,11 +68,36 @@ class CaseCheck:
             first = self.run(impl, launch, AS_GIVEN, limited=limited)
         with _variant("second run"):
             second = self.run(impl, launch, AS_GIVEN, second=True)
+            # A random peer may keep a generator of its own.
+            is_repeatable = self.op.repeatable and not (impl.is_peer and self.op.distribution)
             for name, tensor in second.items():
-                if self.op.repeatable and not torch.equal(bits(tensor), bits(first[name])):
+                if is_repeatable and not torch.equal(bits(tensor), bits(first[name])):
                     differs = (bits(tensor) != bits(first[name])).reshape(*tensor.shape, -1).any(-1)
                     hint = ": two runs on the same inputs differ. If they may, declare the op repeatable=False"
                     raise at_elements(name, differs, tensor, first[name], hint)
+
+    def run_repeated_draws(self, launch: Launch) -> int:
+        """Call a random op with new seeds each time, test the frequencies, and return the number of draws."""
+        if (distribution := self.expected.distribution) is None:
+            return 0
+        guarded, results = GuardedInputs(self.op, self.inputs, AS_GIVEN), []
+        with _variant("repeated draws"), seeded_if_random(self.op):
+            for _ in range(distribution.calls(self.interpreted)):
+                guarded.fill(self.inputs)
+                inputs = guarded.inputs | self._new_seeds()
+                with runtime.interpret():
+                    results.append(self.expected.outputs(inputs, launch(**inputs))[distribution.name].clone())
+            if results:
+                distribution.verify_frequencies(*results)
+        return sum(result.numel() for result in results)
+
+    def _new_seeds(self) -> Inputs:
+        with device():
+            seeds = self.op.reseed(**self.inputs) if self.op.reseed else {}
+        if not isinstance(seeds, dict) or seeds.keys() - self.inputs.keys():
+            found = f"the keys {', '.join(map(str, seeds))}" if isinstance(seeds, dict) else type(seeds).__name__
+            raise ValueError(f"reseed returned {found} but must return a dict of some of: {', '.join(self.inputs)}")
+        return seeds
 
     def run_other_variants(self, impl: Impl, launch: Launch) -> dict[str, str]:
         """Run in the other layouts and, on a GPU, on a side stream and in a graph. Return the refusals by variant."""
@@ -100,8 +125,9 @@ class CaseCheck:
         guarded.snapshot()
         # A peer may use torch.compile, which would trace the filling with markers.
         allocations = contextlib.nullcontext() if impl.is_peer else MarkedAllocations(second)
+        on_launch = functools.partial(self._note_launch, limited)
         try:
-            with runtime.interpret(functools.partial(self._note_launch, limited)), allocations:
+            with runtime.interpret(on_launch), allocations, seeded_if_random(self.op):
                 result = launch(**guarded.inputs)
         except Exception as error:  # only the launcher's own errors come here, so none of ours counts as a refusal
             if isinstance(error, IndexError) and str(error).startswith("out of bounds"):
@@ -147,7 +173,8 @@ class CaseCheck:
             guarded.snapshot()  # allocates now, because an allocation after the delay could wait for it
             keep_gpu_busy(microseconds=3000)
             self._load_real_data(guarded)
-            result = launch(**guarded.inputs)
+            with seeded_if_random(self.op):
+                result = launch(**guarded.inputs)
         torch.cuda.synchronize()
         self._verified(guarded, result)
 

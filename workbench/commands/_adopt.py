@@ -16,7 +16,7 @@ from ..isolation import gpu_lock, make_worker
 from ..recorded_calls import Calls, not_recorded, on_calls
 
 _OPTIONS = ["name", "scratch", "contiguous", "allow_tf32", "allow_fp8_accumulation", "repeatable", "cache", "nbytes"]
-_OPTIONS += ["compare", "rtol", "atol", "flops", "producer"]
+_OPTIONS += ["compare", "rtol", "atol", "flops", "producer", "distribution", "reseed"]
 
 
 def adopt(launcher: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Impl:
@@ -31,7 +31,7 @@ def adopt(launcher: Callable[..., Any], reference: Callable[..., Any], /, *args:
 
     These keywords of `op` are taken too, unless the launcher has a parameter of that name: `name`, `scratch`,
     `contiguous`, `allow_tf32`, `allow_fp8_accumulation`, `repeatable`, `cache`, `nbytes`, `compare`, `rtol`, `atol`,
-    `flops` and `producer`.
+    `flops`, `producer`, `distribution` and `reseed`.
     """
     if hasattr(launcher, "arg_names"):
         raise TypeError("a Triton kernel needs its grid: adopt the function that launches it, or kernel[grid]")

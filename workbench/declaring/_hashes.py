@@ -89,7 +89,8 @@ def is_source_of(impl: Impl, source: str) -> bool:
 def specification_of(op: Op) -> tuple[Any, ...]:
     """Everything that a verdict depends on, besides the implementation."""
     contract = op.writes, op.scratch, op.contiguous, op.repeatable, op._is_adopted
-    return op.reference, op.inputs, op.compare, contract, op.rtol, op.atol, op.allow_tf32, op.allow_fp8_accumulation
+    compare = op.compare if op.distribution is None else (op.compare, op.distribution, op.reseed)
+    return op.reference, op.inputs, compare, contract, op.rtol, op.atol, op.allow_tf32, op.allow_fp8_accumulation
 
 
 def digest(parts: Iterable[str]) -> str:

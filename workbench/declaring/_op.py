@@ -143,6 +143,8 @@ class Op:
     _is_adopted: bool = False
     flops: Callable[..., float] | None = None
     producer: Function | None = None
+    distribution: Function | None = None
+    reseed: Function | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.reference(*args, **kwargs)
@@ -271,6 +273,8 @@ def op(
     allow_fp8_accumulation: bool = False,
     flops: Callable[..., float] | None = None,
     producer: Function | None = None,
+    distribution: Function | None = None,
+    reseed: Function | None = None,
 ) -> Callable[[Function], Op]:
     """Declare an op. The decorated function, in plain torch, becomes its reference.
 
@@ -295,10 +299,17 @@ def op(
         limit. By default those of the reference's matrix products, convolutions and attention are counted.
     producer: takes the arguments, and launches the kernel that writes the op's input in real use. The op is timed
         behind it. By default the op is timed behind a small kernel that touches none of its tensors.
+    distribution: makes the op random. It takes the arguments, and returns the probabilities [..., outcomes] that each
+        element of the integer result is drawn from. A check then tests the support and the frequencies of the draws.
+    reseed: for a random op that takes its seeds as arguments. It takes the arguments, and returns a dict of those to
+        replace for a new draw. It runs seeded, as `inputs` does.
     """
-    for option, function in (("flops", flops), ("producer", producer)):
+    functions = {"flops": flops, "producer": producer, "distribution": distribution, "reseed": reseed}
+    for option, function in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{option} is {type(function).__name__} but must be a function of the op's arguments")
+    if reseed is not None and distribution is None:
+        raise ValueError("reseed is for a random op, so it needs a distribution")
     if cache not in ("cold", "warm"):
         raise ValueError(f"cache is {cache!r} but must be 'cold' or 'warm'")
     for option, names in (("writes", writes), ("scratch", scratch), ("contiguous", contiguous)):
@@ -323,7 +334,7 @@ def op(
             compare=compare, rtol=rtol, atol=atol, nbytes=nbytes, table_case=table_case, cache=cache,
             repeatable=repeatable, contiguous=contiguous if isinstance(contiguous, (bool, str)) else tuple(contiguous),
             scratch=tuple(scratch), allow_tf32=allow_tf32, allow_fp8_accumulation=allow_fp8_accumulation,
-            flops=flops, producer=producer,
+            flops=flops, producer=producer, distribution=distribution, reseed=reseed,
         )  # fmt: skip
         for peer, is_compiled in (("torch eager", False), ("torch.compile", True)):
             declared.impls[peer] = Impl(declared, peer, eager or reference, is_peer=True, is_compiled=is_compiled)

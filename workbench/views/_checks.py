@@ -2,7 +2,7 @@
 
 import collections
 
-from ..checking import LAYOUT_ADVICE, OTHER_LAYOUTS, CheckReport, Mismatch, Outcome
+from ..checking import FALSE_ALARM_RATE, LAYOUT_ADVICE, OTHER_LAYOUTS, CheckReport, Mismatch, Outcome
 from ..common import DEFAULT_ARCH, group_by, handles
 from ..declaring import label
 from ._page import Page, Small, count
@@ -57,6 +57,8 @@ def _summary(outcomes: list[Outcome], gpu: str | None) -> str:
         for (found, reason), number in counts.items()
         if found == status
     ]
+    if draws := sum(outcome.draws for outcome in outcomes):
+        lines.append(f"tested the frequencies of {draws:,} draws (false alarms: {FALSE_ALARM_RATE:.0e} a case at most)")
     return "; ".join(lines)
 
 
