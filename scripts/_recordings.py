@@ -10,7 +10,11 @@ from workbench.declaring import Case, Config, distinct, fingerprint, label, plai
 
 ARCH = "sm_90"
 # Data that the tables are not tuned on, since a call cannot tell it from that of the ops' own cases.
-OTHER_DATA: dict[str, dict[str, Any]] = {"align_blocks": {"routing": "skewed"}, "apply_bitmask": {"masks": "random"}}
+OTHER_DATA: dict[str, dict[str, Any]] = {
+    "align_blocks": {"routing": "skewed"},
+    "apply_bitmask": {"masks": "random"},
+    "sample": {"values": "flat"},
+}
 
 
 def parts(op: wb.Op) -> dict[str, Any]:

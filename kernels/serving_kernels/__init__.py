@@ -8,6 +8,7 @@ from .moe.permute import Permutation, permute
 from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
 from .moe.route import topk_route
+from .sampling import sample
 
 __all__ = [
     "Alignment",
@@ -19,6 +20,7 @@ __all__ = [
     "masked_argmax",
     "permute",
     "runtime",
+    "sample",
     "sum_reduce",
     "topk_postprocess",
     "topk_route",

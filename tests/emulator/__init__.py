@@ -34,7 +34,7 @@ def _build(source, *options):
 
 @functools.cache
 def _scheduler():
-    return _build((_HERE / "scheduler.cpp").read_text())
+    return _build((_HERE / "scheduler.cpp").read_text(), "-O2")
 
 
 @functools.cache

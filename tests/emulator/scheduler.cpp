@@ -1,4 +1,7 @@
 // Runs a grid: one block at a time, and each of its threads as a fibre.
+// Fibres switch with _setjmp and _longjmp, because swapcontext makes a system call each time.
+#undef _FORTIFY_SOURCE  // which forbids a jump to another stack
+#include <setjmp.h>
 #include <stdlib.h>
 #include <ucontext.h>
 
@@ -13,7 +16,7 @@ struct Barrier {
 };
 
 struct Fibre {
-  ucontext_t context;
+  jmp_buf start, paused;
   Barrier* waits_at;
   unsigned waits_in_round;
   bool ended;
@@ -22,7 +25,7 @@ struct Fibre {
 using Body = void (*)(const Thread*, const unsigned long long*);
 
 Fibre fibres[MAX_THREADS];
-ucontext_t scheduler;
+jmp_buf scheduler;
 Thread thread;
 Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
 // Double-buffered, since a lane may write its next value before another has read this one.
@@ -31,11 +34,15 @@ Body body;
 const unsigned long long* arguments;
 int error;
 
+void switch_to(jmp_buf to, jmp_buf from) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
 void wait_at(Barrier& barrier, unsigned members) {
   Fibre& self = fibres[thread.index];
   self.waits_at = &barrier, self.waits_in_round = barrier.round;
   if (++barrier.arrived == members) barrier.arrived = 0, ++barrier.round;
-  swapcontext(&self.context, &scheduler);
+  switch_to(scheduler, self.paused);
 }
 
 void sync_block() { wait_at(block_barrier, thread.block_size); }
@@ -48,21 +55,26 @@ const unsigned long long* exchange(unsigned long long value) {
   return values;
 }
 
-void run_fibre() {
+// Never returns, so every block can start the fibre again from the top of its stack.
+void run_fibre(int index) {
+  if (!_setjmp(fibres[index].start)) _longjmp(scheduler, 1);
   body(&thread, arguments);
   fibres[thread.index].ended = true;
+  _longjmp(scheduler, 1);
 }
 
-void run_block(char* stacks) {
+void make_fibre(int index) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+  makecontext(&context, reinterpret_cast<void (*)()>(run_fibre), 1, index);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+void run_block() {
   block_barrier = {};
   for (Barrier& barrier : warp_barriers) barrier = {};
-  for (unsigned i = 0; i < thread.block_size; ++i) {
-    fibres[i].waits_at = nullptr, fibres[i].ended = false;
-    getcontext(&fibres[i].context);
-    fibres[i].context.uc_stack = {stacks + i * STACK_BYTES, 0, STACK_BYTES};
-    fibres[i].context.uc_link = &scheduler;
-    makecontext(&fibres[i].context, run_fibre, 0);
-  }
+  for (unsigned i = 0; i < thread.block_size; ++i) fibres[i].waits_at = nullptr, fibres[i].ended = false;
   for (unsigned left = thread.block_size; left && !error;) {
     bool moved = false;
     for (unsigned turn = 0; turn < thread.block_size; ++turn) {
@@ -70,7 +82,7 @@ void run_block(char* stacks) {
       thread.index = thread.block % 2 ? thread.block_size - 1 - turn : turn;
       Fibre& fibre = fibres[thread.index];
       if (fibre.ended || (fibre.waits_at && fibre.waits_at->round == fibre.waits_in_round)) continue;
-      swapcontext(&scheduler, &fibre.context);
+      switch_to(fibre.waits_at ? fibre.paused : fibre.start, scheduler);
       moved = true, left -= fibre.ended;
     }
     if (!moved) error = STUCK;
@@ -80,9 +92,9 @@ void run_block(char* stacks) {
 }  // namespace
 
 extern "C" int run_grid(Body kernel, const unsigned long long* words, unsigned grid, unsigned block) {
-  static char* stacks = static_cast<char*>(malloc(MAX_THREADS * STACK_BYTES));
+  for (static unsigned made = 0; made < block; ++made) make_fibre(made);
   body = kernel, arguments = words, error = 0;
   thread = {0, 0, block, grid, sync_block, exchange, [] { error = MISALIGNED; }};
-  for (; thread.block < grid && !error; ++thread.block) run_block(stacks);
+  for (; thread.block < grid && !error; ++thread.block) run_block();
   return error;
 }

@@ -2,7 +2,7 @@
 
 A product here has the real output but a short inner dimension. A full-size one takes up to a hundred times as long as
 the op, and its noise would drown the op's time. The router's inputs and outputs keep their values, on which the time of
-routing and sorting depends. The other producers write random values.
+routing and sorting depends, and so do the logits that are sampled from. The other producers write random values.
 """
 
 import functools
@@ -48,6 +48,13 @@ def language_model_head(logits: Tensor, **_: Any) -> None:
         logits.copy_(_operands[logits])
     else:
         _random_product(logits, 64)
+
+
+def same_logits(logits: Tensor, **_: Any) -> None:
+    """Like the conversion after the model's last product, but the logits keep their values, to bf16's precision."""
+    if logits not in _operands:
+        _operands[logits] = logits.to(torch.bfloat16 if logits.dtype == torch.float32 else logits.dtype, copy=True)
+    torch.mul(_operands[logits], 1, out=logits)  # a copy within one dtype would not be a kernel
 
 
 def gate_product(logits: Tensor, **_: Any) -> None:

@@ -9,7 +9,7 @@ from ._frequencies import FALSE_ALARM_RATE, implausibility
 from ._mismatch import Mismatch
 
 # For each place that a launcher runs in: the draws to aim for, the most calls, and the most probabilities to draw from.
-_BUDGETS = {"gpu": (16384, 1024, 2**32), "cpu": (2048, 256, 2**20), "interpreter": (16, 16, 2**20)}
+_BUDGETS = {"gpu": (16384, 1024, 2**32), "cpu": (2048, 256, 2**20), "interpreter": (2048, 4, 2**20)}
 _SUM_TOLERANCE = 0.01  # enough for probabilities in bf16
 
 

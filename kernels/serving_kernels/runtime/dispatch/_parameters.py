@@ -26,6 +26,9 @@ class Parameters:
         kinds = {each.name: union_members(each.annotation) for each in listed}
         self.dataclasses: dict[str, Any] = {name: kind for name, (kind, *_) in kinds.items() if is_dataclass(kind)}
         self.tuples = [name for name in kinds if tuple in kinds[name]]
+        self.numbers_or_tensors = {
+            name: kind for name, (kind, *rest) in kinds.items() if kind in (int, float) and rest == [torch.Tensor]
+        }
         self._names, self._required = set(kinds), [each.name for each in listed if each.default is each.empty]
         self._optional = {name for name in kinds if types.NoneType in kinds[name]}
         self._types = {name: first for name, (first, *rest) in kinds.items() if rest in ([], [types.NoneType])}

@@ -24,6 +24,7 @@ def register(name: str, parameters: Parameters, writes: str | None, run: Call) -
     """Define the op, and return a function that takes its arguments by name and calls it through `torch.ops`.
 
     A schema holds only tensors and plain values, so a dataclass is flattened into its fields, and a tuple is left out.
+    A parameter that is a number or a tensor becomes two: the number, and `<name>_tensor`, which overrides it.
     An op with an optional output gets a second op, `<name>_into`, which takes the output first and returns nothing.
     """
     fields = {key: [field.name for field in dataclasses.fields(kind)] for key, kind in parameters.dataclasses.items()}
@@ -32,6 +33,9 @@ def register(name: str, parameters: Parameters, writes: str | None, run: Call) -
     is_named_tuple = hasattr(returns, "_fields")
 
     def implementation(given: dict[str, Any]) -> Any:
+        for key in parameters.numbers_or_tensors:
+            if (tensor := given.pop(f"{key}_tensor", None)) is not None:
+                given[key] = tensor
         for key, kind in parameters.dataclasses.items():
             given[key] = kind(**{field: given.pop(field) for field in fields[key] if field in given})
         written, result = given.get(writes or ""), run((), given)
@@ -56,6 +60,9 @@ def register(name: str, parameters: Parameters, writes: str | None, run: Call) -
     functional = _define(name, list(flat.values()), results, mutated, implementation)
 
     def through_torch_ops(**given: Any) -> Any:
+        for key, number in parameters.numbers_or_tensors.items():
+            if isinstance(given.get(key), torch.Tensor):
+                given[key], given[f"{key}_tensor"] = number(0), given[key]
         for key, names in fields.items():
             if (value := given.pop(key, None)) is not None:
                 given.update({field: getattr(value, field) for field in names})
@@ -81,6 +88,9 @@ def _flattened(parameters: Parameters) -> tuple[dict[str, Parameter], list[str]]
                 raise TypeError(f"{name} is optional, so every field of {kind.__name__} needs a default")
             flat += fields
             mutated += [field.name for field in dataclasses.fields(kind) if field.metadata.get("written")]
+        elif number := parameters.numbers_or_tensors.get(name):
+            flat.append(parameter.replace(annotation=number))
+            flat.append(parameter.replace(name=f"{name}_tensor", annotation=torch.Tensor | None, default=None))
         elif {torch.Tensor, types.NoneType} <= {*union_members(parameter.annotation)}:
             flat.append(parameter.replace(annotation=torch.Tensor | None))
         elif name not in parameters.tuples:

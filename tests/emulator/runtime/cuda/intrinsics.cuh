@@ -48,6 +48,9 @@ inline float fmaxf(float a, float b) { return a != a || b > a ? b : a; }
 #define quick_sqrt __builtin_sqrtf
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return (unsigned __int128)a * b >> 64;
+}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
   return (1ULL * high << 32 | low) >> by % 32;
 }
@@ -62,7 +65,11 @@ extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismat
 
 template <class T> T __ldcs(const T* from) { return *from; }
 template <class T> void __stcs(T* to, T value) { *to = value; }
-template <class T> void atomicAdd(T* to, T value) { *to += value; }
+template <class T> T atomicAdd(T* to, T value) {
+  const T before = *to;
+  *to += value;
+  return before;
+}
 
 inline void await_previous_kernel() {}
 inline void __syncthreads() { this_thread->sync_block(); }
