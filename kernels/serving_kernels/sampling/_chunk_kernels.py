@@ -1,6 +1,6 @@
 """What both of `sample`'s Triton kernels know of a row: its parameters, and its logits in chunks.
 
-The arithmetic is that of chunks.cuh, step for step, so that the two back ends draw the same tokens.
+The arithmetic gives the same bits as that of chunks.cuh, so that the two back ends draw the same tokens.
 """
 
 import triton
@@ -29,7 +29,7 @@ def shaping(temperature, top_k, VOCAB: tl.constexpr):
 @triton.jit
 def units(logits, top, scale):
     """Each logit's probability over that of `top`, in units of 2^-23. Integers give the same sum in any order."""
-    weights = tl.exp2((logits - tl.maximum(top, -_LARGEST)) * scale)
+    weights = tl.minimum(tl.exp2((logits - tl.maximum(top, -_LARGEST)) * scale), 1.0)
     return (weights + 1.0).to(tl.int32, bitcast=True) - 0x3F800000
 
 

@@ -31,57 +31,73 @@ struct Shaping {
   __device__ float weight(float logit, float top) const { return quick_exp2((logit - top) * scale); }
 
   // The same in units of 2^-23. Integers add up to the same sum in any order, so no config changes a draw.
-  // Adding 1 leaves those units in the mantissa, and is cheaper than a conversion.
+  // Saturating turns NaN into 0 and +inf into 1. Adding 1 leaves the units in the mantissa, faster than a conversion.
   __device__ int units(float logit, float top) const {
-    return __float_as_int(weight(logit, top) + 1.0f) - __float_as_int(1.0f);
+    return __float_as_int(__saturatef(weight(logit, top)) + 1.0f) - __float_as_int(1.0f);
   }
 };
+
+// NaN counts as -inf, and +inf as the largest finite number.
+__device__ inline float cleaned(float logit) { return min(nan_to_lowest(logit), LARGEST); }
 
 struct Row {
   const ELEMENT* logits;
   const unsigned* words;
 
-  // The mask's bits for the WIDTH tokens from `first` on. Tokens past the vocabulary are not allowed.
-  __device__ unsigned allowed(unsigned first) const {
-    if (first >= VOCAB) return 0;
-    const unsigned inside = (1u << (VOCAB % WIDTH ? min(VOCAB - first, unsigned(WIDTH)) : WIDTH)) - 1;
-    return MASKED ? words[first / 32] >> first % 32 & inside : inside;
-  }
-
-  __device__ static float cleaned(ELEMENT logit, bool is_allowed) {
-    const float value = float(logit);
-    return is_allowed && value == value ? min(value, LARGEST) : from_key(LOWEST);
-  }
-
-  __device__ float logit(unsigned token) const {
+  __device__ int key(unsigned token) const {
     const unsigned inside = min(token, VOCAB - 1u);
-    return cleaned(logits[inside], token < VOCAB && (!MASKED || words[inside / 32] >> inside % 32 & 1));
+    const int key = to_key(cleaned(float(logits[inside])));
+    return token < VOCAB && (!MASKED || words[inside / 32] >> inside % 32 & 1) ? key : LOWEST;
   }
 };
 
 // One lane's share of a chunk. Every lane of the warp must take part, if need be with the empty chunk CHUNKS.
+// A banned token is NaN here, which maxima, comparisons and sums all ignore at no cost.
 struct Slice {
+  static constexpr int PACKS = PER_LANE / WIDTH, NAN_BITS = -1;  // in every type of float
+  static constexpr unsigned WHOLE_PACK = (1u << WIDTH) - 1;
   float logits[PER_LANE];
-  unsigned first;
+  int first;
   bool is_empty = true;
 
+  __device__ static constexpr int offset(int i) { return i / WIDTH * WIDTH * LANES + i % WIDTH; }
+
   __device__ Slice(const Row& row, unsigned chunk) : first(chunk * CHUNK + threadIdx.x % LANES * WIDTH) {
-    constexpr int PACKS = PER_LANE / WIDTH;
+    const ELEMENT* from = row.logits + first;
     unsigned allowed[PACKS];
     Pack<ELEMENT, WIDTH> packs[PACKS];
 #pragma unroll
-    for (int p = 0; p < PACKS; ++p) allowed[p] = row.allowed(token(p * WIDTH));
+    for (int p = 0; p < PACKS; ++p) allowed[p] = allowed_from(row, chunk, first + offset(p * WIDTH));
 #pragma unroll
     for (int p = 0; p < PACKS; ++p) {
-      packs[p].raw = {};
-      if (allowed[p]) packs[p].load(row.logits + token(p * WIDTH)), is_empty = false;
+      packs[p].raw = all_ones<typename Pack<ELEMENT, WIDTH>::Raw>();
+      if (allowed[p]) packs[p].load(from + offset(p * WIDTH)), is_empty = false;
     }
+    bool is_mixed = false;
+#pragma unroll
+    for (int p = 0; p < PACKS; ++p) is_mixed |= allowed[p] && allowed[p] != WHOLE_PACK;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) logits[i] = float(packs[i / WIDTH].values[i % WIDTH]);
+    if (!is_mixed) return;  // a grammar allows all or none of most packs
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
-      logits[i] = Row::cleaned(packs[i / WIDTH].values[i % WIDTH], allowed[i / WIDTH] >> i % WIDTH & 1);
+      if (!(allowed[i / WIDTH] >> i % WIDTH & 1)) ban(i);
   }
 
-  __device__ unsigned token(int i) const { return first + i / WIDTH * WIDTH * LANES + i % WIDTH; }
+  template <class Raw> __device__ static Raw all_ones() {
+    if constexpr (sizeof(Raw) == 16) return {~0u, ~0u, ~0u, ~0u};
+    else if constexpr (sizeof(Raw) == 8) return {~0u, ~0u};
+    else return Raw(NAN_BITS);
+  }
+
+  // A bit for each of the WIDTH tokens from `start` on that the mask allows. None past the vocabulary is allowed.
+  __device__ static unsigned allowed_from(const Row& row, unsigned chunk, unsigned start) {
+    if (VOCAB % CHUNK ? start >= VOCAB : chunk >= CHUNKS) return 0;
+    const unsigned inside = VOCAB % WIDTH ? (1u << min(VOCAB - start, unsigned(WIDTH))) - 1 : WHOLE_PACK;
+    return MASKED ? row.words[start / 32] >> start % 32 & inside : inside;
+  }
+
+  __device__ void ban(int i) { logits[i] = __int_as_float(NAN_BITS); }
 
   __device__ float chunk_max() const {
     float top = logits[0];
@@ -89,14 +105,14 @@ struct Slice {
     for (int i = 1; i < PER_LANE; ++i) top = fmaxf(top, logits[i]);
 #pragma unroll
     for (int bit = 1; bit < LANES; bit *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, bit));
-    return top;
+    return cleaned(top);
   }
 
   // The weights of the chunk's tokens beside its maximum, `top`, summed.
   __device__ int chunk_sum(const Shaping& shaping, float top) const {
     int sum = 0;
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) sum += shaping.units(logits[i], fmaxf(top, -LARGEST));
+    for (int i = 0; i < PER_LANE; ++i) sum += shaping.units(logits[i], top);
 #pragma unroll
     for (int bit = 1; bit < LANES; bit *= 2) sum += __shfl_xor_sync(~0u, sum, bit);
     return sum;

@@ -1,5 +1,8 @@
 """`sample` in CUDA C++: the launcher of summarize.cu and draw.cu."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,11 @@ from ._layout import CAPACITY, CHUNK, SHORT_K, pointers_and_numbers
 
 _SUMMARIZE = shipped_kernel("sampling/summarize.cu", "summarize_chunks")
 _DRAW = shipped_kernel("sampling/draw.cu", "draw_tokens")
+
+
+def untuned(case: Mapping[str, Any]) -> dict[str, int]:
+    """An SM has registers for one large block of the second kernel. With more rows than SMs, smaller ones all fit."""
+    return {"DRAW_THREADS": 256} if case["rows"] > 128 else {}
 
 
 def sample(

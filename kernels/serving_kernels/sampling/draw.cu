@@ -85,9 +85,7 @@ struct Sampler {
     const auto is_wanted = [&](int i) { return search.may_reach(i, floor) && weight(search.keys[i]) >= least; };
     search.reread(is_wanted, [&](Slice& slice, int chunk) {
       const float top = slice.chunk_max();
-#pragma unroll
-      for (int i = 0; i < PER_LANE; ++i)
-        if (rank_of(to_key(slice.logits[i]), slice.token(i)) < floor) slice.logits[i] = from_key(LOWEST);
+      ban_below(slice, floor);
       const int sum = slice.chunk_sum(shaping, top);
       if (threadIdx.x % LANES == 0 && chunk < CHUNKS) new_sums[chunk] = sum;
     });
@@ -102,7 +100,7 @@ struct Sampler {
     const int first = chunk * CHUNK + threadIdx.x % 32 * COUNT;
     int keys[COUNT], top = LOWEST;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) top = max(top, keys[i] = to_key(search.row.logit(first + i)));
+    for (int i = 0; i < COUNT; ++i) top = max(top, keys[i] = search.row.key(first + i));
     top = warp_max(top);
     Mass masses[COUNT];
 #pragma unroll
@@ -148,7 +146,8 @@ struct Sampler {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Without the 1, the compiler spills registers so that more blocks fit on an SM.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     draw_tokens(const ELEMENT* logits, const unsigned* bitmask, long long logits_stride, long long bitmask_stride,
                 const int* summaries, long long* tokens, const TEMPERATURE* temperatures, float temperature,
                 const TOP_P* top_ps, float top_p, const MIN_P* min_ps, float min_p, const TOP_K* top_ks,

@@ -10,7 +10,21 @@ constexpr Rank ANY_TOKEN = (LOWEST + 1LL) * (1LL << 32);  // above the rank of -
 
 __device__ inline Rank rank_of(int key, int token) { return Rank(key) * (1LL << 32) | unsigned(LAST_ID - token); }
 __device__ inline int key_of(Rank rank) { return int(rank >> 32); }
-__device__ inline int token_of(Rank rank) { return LAST_ID - int(rank); }
+__device__ inline int token_of(Rank rank) { return int(LAST_ID - unsigned(rank)); }
+
+// Bans the tokens that rank below `floor`. It compares floats, which takes a third of the instructions that ranks do.
+__device__ inline void ban_below(Slice& slice, Rank floor) {
+  // A token up to the floor's id must reach `tied`, and a later one `better`. Nothing is better than the largest float.
+  const float tied = from_key(key_of(floor)), better = from_key(key_of(floor) + (tied == LARGEST ? 2 : 1));
+  const int last = token_of(floor);
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i)
+    if (!(slice.logits[i] >= (last >= slice.first ? tied : better))) slice.ban(i);
+  if (last < slice.first || last >= slice.first + CHUNK) return;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; ++i)
+    if (slice.first + Slice::offset(i) > last && !(slice.logits[i] >= better)) slice.ban(i);
+}
 
 // At least k things rank at or above `low` (`found` of them), and fewer at or above `high` (`above` of them).
 struct Bracket {
@@ -80,9 +94,10 @@ struct Search {
 
   __device__ int tokens_from(Rank floor) {
     int count = 0;
-    reread([&](int i) { return may_reach(i, floor); }, [&](const Slice& slice, int) {
+    reread([&](int i) { return may_reach(i, floor); }, [&](Slice& slice, int) {
+      ban_below(slice, floor);
 #pragma unroll
-      for (int i = 0; i < PER_LANE; ++i) count += rank_of(to_key(slice.logits[i]), slice.token(i)) >= floor;
+      for (int i = 0; i < PER_LANE; ++i) count += slice.logits[i] == slice.logits[i];
     });
     return block.sum(count);
   }
@@ -96,8 +111,8 @@ struct Search {
     reread([&](int i) { return may_reach(i, low); }, [&](const Slice& slice, int) {
 #pragma unroll
       for (int i = 0; i < PER_LANE; ++i) {
-        if (slice.logits[i] < least) continue;
-        const Rank rank = rank_of(to_key(slice.logits[i]), slice.token(i));
+        if (!(slice.logits[i] >= least)) continue;
+        const Rank rank = rank_of(to_key(min(slice.logits[i], LARGEST)), slice.first + Slice::offset(i));
         if (rank < low || rank >= high) continue;
         const int place = atomicAdd(&gathered, 1);
         if (place < CAPACITY) candidates[place] = rank;

@@ -47,6 +47,7 @@ inline float fmaxf(float a, float b) { return a != a || b > a ? b : a; }
 #define quick_exp2 __builtin_exp2f
 #define quick_sqrt __builtin_sqrtf
 inline float quick_reciprocal(float x) { return 1 / x; }
+inline float __saturatef(float x) { return x > 0 ? min(x, 1.0f) : 0.0f; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
