@@ -123,7 +123,9 @@ sample = op(
     checks=[
         {"rows": 0, "vocab": 40},
         {"rows": 3, "vocab": 250, "filters": "mixed", "masks": "random", "values": "non-finite", "padding": 6},
-        {"rows": 3, "vocab": 301, "filters": "mixed", "values": "tied", "dtype": torch.bfloat16},
+        {"rows": 15, "vocab": 50257, "filters": "mixed", "masks": "json", "values": "tied", "dtype": torch.bfloat16},
+        {"rows": 10, "vocab": 151665, "filters": "mixed", "values": "flat", "padding": 271, "dtype": torch.float16},
+        {"rows": 15, "vocab": 262144, "filters": "mixed", "masks": "random", "values": "non-finite"},
     ],
     distribution=distribution,
     reseed=reseed,

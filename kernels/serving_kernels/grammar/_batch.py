@@ -3,12 +3,15 @@
 import functools
 import os
 import time
+from collections.abc import Sequence
 
 import torch
 import xgrammar
 
 from ..runtime import arguments as check
 from ..runtime.sizes import cdiv
+from ..sampling import sample
+from ._draft import checked_drafts, fill_along_drafts
 from ._mask import CpuMask, GpuMask
 from ._vocabulary import check_size
 from .bitmask import apply_bitmask
@@ -23,6 +26,7 @@ class GrammarBatch:
     Every row starts out free (without a matcher). `vocab_size` must be that of the matchers, such as
     `GrammarCache.vocab_size`, and `device` that of the logits. The host waits for a GPU only when `max_pending`
     uploads are still queued. Up to `max_threads` threads fill the mask. Use a batch from one thread at a time.
+    `max_draft` is the most tokens that a row of `fill_draft` may have.
     """
 
     def __init__(
@@ -33,6 +37,7 @@ class GrammarBatch:
         device: torch.device | str = "cpu",
         max_pending: int = 8,
         max_threads: int = 8,
+        max_draft: int = 0,
     ) -> None:
         max_rows = check.integer("max_rows", max_rows, 1)
         max_pending = check.integer("max_pending", max_pending, 1)
@@ -40,8 +45,14 @@ class GrammarBatch:
         self._max_threads = min(check.integer("max_threads", max_threads, 1), len(os.sched_getaffinity(0)))
         self._batch_matcher = functools.cache(xgrammar.BatchGrammarMatcher)  # one for each number of threads
         self._matchers: list[xgrammar.GrammarMatcher | None] = [None] * max_rows
-        words, device = cdiv(self._vocab_size, 32), _device(device)
-        self._mask = CpuMask(max_rows, words) if device.type == "cpu" else GpuMask(max_rows, words, device, max_pending)
+        self._max_draft = check.integer("max_draft", max_draft, 0)
+        words, place = cdiv(self._vocab_size, 32), _device(device)
+
+        def new_mask(rows: int) -> CpuMask | GpuMask:
+            return CpuMask(rows, words) if place.type == "cpu" else GpuMask(rows, words, place, max_pending)
+
+        self._mask = new_mask(max_rows)
+        self._draft_mask = new_mask(max_rows * (self._max_draft + 1)) if self._max_draft else self._mask
         self._scratch = torch.empty(1, words, dtype=torch.int32, device="cpu")
 
     @property
@@ -118,6 +129,18 @@ class GrammarBatch:
         """Bring `bitmask` and `indices` up to date, on the current stream. `apply` already does this."""
         self._fill(self._constrained())
 
+    def fill_draft(self, drafts: Sequence[Sequence[int]] | torch.Tensor) -> torch.Tensor:
+        """Fill and upload the masks for every position of the speculative `drafts` [rows, length]. No row advances.
+
+        It returns int32 [rows * (length + 1), words], at a fixed device address. Its row `i * (length + 1) + j` is the
+        mask of row i after j draft tokens. The masks after a banned token, a stop token or a -1 are all ones.
+        """
+        tokens = checked_drafts(drafts, self._max_draft, self._vocab_size)
+        matchers = {row: self._matchers[row] for row in self._constrained_among("drafts", len(tokens))}
+        with self._draft_mask.writing() as buffer:
+            fill_along_drafts(buffer, matchers, tokens, self._fill_rows)
+        return self._draft_mask.buffer.bitmask[: sum(len(row) + 1 for row in tokens)]
+
     def time_rows(self) -> dict[int, float]:
         """Return the seconds that each constrained row's next mask takes to compute, slowest row first.
 
@@ -137,19 +160,57 @@ class GrammarBatch:
 
         In constrained rows, the columns past the vocabulary are banned too. Free and finished rows are not touched.
         """
+        rows = self._rows_to_mask(logits)
+        self._fill(rows)
+        indices = self.indices[: rows[-1] + 1 if rows else 0]
+        apply_bitmask(logits, self.bitmask, vocab_size=self._vocab_size, indices=indices, backend=backend)
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        *,
+        seeds: int | torch.Tensor,
+        positions: int | torch.Tensor = 0,
+        temperature: float | torch.Tensor = 1.0,
+        top_k: int | torch.Tensor = 0,
+        top_p: float | torch.Tensor = 1.0,
+        min_p: float | torch.Tensor = 0.0,
+        backend: str = "auto",
+    ) -> torch.Tensor:
+        """Take a whole step: fill the mask, draw a token for each row of `logits`, and advance the rows by them.
+
+        The arguments and the result are those of `sk.sample`. No row draws a column past the vocabulary, and one that
+        gets -1 does not advance. If any row is constrained, the host waits for the tokens.
+        """
+        rows = self._rows_to_mask(logits)
+        self._fill(rows)
+        tokens = sample(
+            logits, seeds=seeds, positions=positions, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p,
+            bitmask=self.bitmask[: len(logits)], vocab_size=self._vocab_size, backend=backend,
+        )  # fmt: skip
+        drawn = tokens.tolist() if rows else []
+        for row in rows:
+            if drawn[row] >= 0:
+                self.accept(row, drawn[row])
+        return tokens
+
+    def _rows_to_mask(self, logits: torch.Tensor) -> list[int]:
         check.tensor("logits", logits, check.FLOATS, (2,))
-        (count, width), rows = logits.shape, self._constrained()
+        count, width = logits.shape
         if logits.device != self.bitmask.device:
             raise ValueError(f"logits is on {logits.device} but the batch is on {self.bitmask.device}")
         if width < self._vocab_size:
             raise ValueError(f"logits has {width} columns but the vocabulary has {self._vocab_size} tokens")
+        return self._constrained_among("logits", count)
+
+    def _constrained_among(self, name: str, count: int) -> list[int]:
+        """The constrained rows, all of which must be among the `count` rows of the argument `name`."""
+        rows = self._constrained()
         if count > len(self._matchers):
-            raise ValueError(f"logits has {count} rows but max_rows is {len(self._matchers)}")
+            raise ValueError(f"{name} has {count} rows but max_rows is {len(self._matchers)}")
         if rows and rows[-1] >= count:
-            raise ValueError(f"logits has {count} rows but row {rows[-1]} has a grammar")
-        self._fill(rows)
-        indices = self.indices[: rows[-1] + 1 if rows else 0]
-        apply_bitmask(logits, self.bitmask, vocab_size=self._vocab_size, indices=indices, backend=backend)
+            raise ValueError(f"{name} has {count} rows but row {rows[-1]} has a grammar")
+        return rows
 
     def _matcher(self, row: int) -> xgrammar.GrammarMatcher | None:
         return self._matchers[check.integer("row", row, 0, len(self._matchers) - 1, "a row of the batch")]
@@ -161,9 +222,12 @@ class GrammarBatch:
     def _fill(self, rows: list[int]) -> None:
         with self._mask.writing() as buffer:
             buffer.set_rows(rows)
-            if rows:
-                filler = self._batch_matcher(min(self._max_threads, max(len(rows) // _ROWS_PER_THREAD, 1)))
-                filler.batch_fill_next_token_bitmask([self._matchers[row] for row in rows], buffer.bitmask, rows)
+            self._fill_rows([self._matchers[row] for row in rows], buffer.bitmask, rows)
+
+    def _fill_rows(self, matchers: list[xgrammar.GrammarMatcher], bitmask: torch.Tensor, rows: list[int]) -> None:
+        if rows:
+            filler = self._batch_matcher(min(self._max_threads, max(len(rows) // _ROWS_PER_THREAD, 1)))
+            filler.batch_fill_next_token_bitmask(matchers, bitmask, rows)
 
     def _check_vocabulary(self, matcher: xgrammar.GrammarMatcher) -> None:
         """Test the matcher when it joins, since a wrong vocabulary size would fail the whole batch's next step."""
