@@ -1,4 +1,4 @@
-"""Small, hot GPU kernels of LLM serving: the steps around an MoE layer's experts, and grammar token bitmasks."""
+"""Small, hot GPU kernels of LLM serving: the steps around an MoE layer's experts, grammar bitmasks and sampling."""
 
 from . import runtime
 from .grammar.argmax import masked_argmax

@@ -72,11 +72,12 @@ def reseed(logits: Tensor, **_: Any) -> dict[str, Tensor]:
 
 
 def distribution(seeds: Any, positions: Any, top_p: Any, min_p: Any, **rest: Any) -> Tensor:
-    """The reference's probabilities. A token that only rounding keeps or cuts may be drawn, but must be rare."""
+    """The reference's probabilities. A token that rounding could keep may be drawn, but must be rare."""
     exact = reference.probabilities(top_p=top_p, min_p=min_p, **rest)
     top_p, min_p = (each.float() if isinstance(each, Tensor) else each for each in (top_p, min_p))
     lenient = reference.probabilities(top_p=top_p + _ROUNDING, min_p=min_p * (1 - _ROUNDING), **rest)
-    return exact.where(exact > 0, lenient.clamp(max=_ROUNDING))
+    is_borderline = (lenient > 0) & (exact == 0)
+    return exact.where(~is_borderline, _ROUNDING / is_borderline.sum(1, keepdim=True))
 
 
 def nbytes(logits: Tensor, bitmask: Tensor | None, vocab_size: int, **_: Any) -> int:

@@ -98,7 +98,7 @@ def _coincidences(draws: torch.Tensor, probabilities: torch.Tensor) -> Finding:
 
 
 def _dependence(quantiles: np.ndarray) -> Finding:
-    """Rows that share a random number have close quantiles. If they are independent, the difference mod 1 is uniform."""
+    """Rows that share a random number have close quantiles. For independent rows, the difference mod 1 is uniform."""
     gaps = [2**power for power in range((len(quantiles) - 1).bit_length())]
     distances = {gap: np.abs(2 * ((quantiles[gap:] - quantiles[:-gap]) % 1) - 1) for gap in gaps}
     p_value, gap = min((_least_uniform(each.reshape(1, -1))[0], gap) for gap, each in distances.items())

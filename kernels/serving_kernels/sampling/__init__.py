@@ -22,7 +22,7 @@ def table_case(
     top_p: float | Tensor,
     min_p: float | Tensor,
 ) -> dict[str, Value]:
-    """A filter that is a tensor counts as being on. Top-k decides how a row is drawn, whatever the other filters are."""
+    """A filter that is a tensor counts as being on. Top-k decides how a row is drawn, whatever the other filters."""
     has_top_k = isinstance(top_k, Tensor) or top_k > 0 or (not isinstance(temperature, Tensor) and temperature == 0)
     has_share = isinstance(top_p, Tensor) or isinstance(min_p, Tensor) or top_p < 1 or min_p > 0
     return {

@@ -105,7 +105,7 @@ def sample(
     BLOCK: int = 1024,
     num_warps: int = 2,
     DRAW_BLOCK: int = 4096,
-    DRAW_WARPS: int = 16,
+    DRAW_WARPS: int = 8,
     PDL: bool = True,
 ) -> Tensor:
     """`BLOCK` and `DRAW_BLOCK` are the logits that each kernel reads at once, with `num_warps` and `DRAW_WARPS`."""

@@ -100,13 +100,12 @@ def test_a_real_model_writes_valid_json_by_sampling():
     for row in range(rows):
         batch.join(row, cache.matcher(json_schema=schema, any_whitespace=False))
 
-    tokens, past = tokenizer(["A pet, as JSON: "] * rows, return_tensors="pt").input_ids.to(DEVICE), None
+    tokens = tokenizer(["A pet:"] * rows, return_tensors="pt").input_ids.to(DEVICE)
     outputs, seeds = [[] for _ in range(rows)], torch.arange(rows, device=DEVICE)
     while live := [row for row in range(rows) if not batch.is_finished(row)]:
-        step = model(tokens, past_key_values=past)
-        position = max(map(len, outputs))
-        drawn = batch.sample(step.logits[:, -1], seeds=seeds, positions=position, top_k=50, top_p=0.95)
-        tokens, past = drawn[:, None], step.past_key_values
+        logits = model(tokens, logits_to_keep=1).logits[:, -1]
+        drawn = batch.sample(logits, seeds=seeds, positions=tokens.shape[1], temperature=1.5, top_k=50, top_p=0.95)
+        tokens = torch.cat([tokens, drawn[:, None]], 1)
         for row in live:
             outputs[row].append(int(drawn[row]))
     texts = tokenizer.batch_decode(outputs, skip_special_tokens=True)
