@@ -183,25 +183,25 @@ def _on_a_copy(peer: Callable[..., Tensor], logits: Tensor, **arguments: Any) ->
     return peer(logits=logits.clone(), **arguments).long()
 
 
-def _masked_in_fp32(logits: Tensor, bitmask: Tensor | None, vocab_size: int, **filters: Any) -> Tensor:
-    """Both engines convert the logits to fp32, and vLLM masks them with xgrammar's kernel."""
+def _masked(logits: Tensor, bitmask: Tensor | None, vocab_size: int, **filters: Any) -> Tensor:
+    """Neither sampler takes a mask, so xgrammar's kernel applies it first, as in vLLM."""
     _require_plain(logits, vocab_size, **filters)
     if not logits.is_cuda:
         raise Unsupported("it needs a GPU")
     if bitmask is not None:
         masking.apply_bitmask["xgrammar"].function(logits, bitmask, vocab_size, None)
-    return logits.float()
+    return logits
 
 
 @sample.peer(requires="flashinfer.sampling", adapter=_on_a_copy)
 def flashinfer(logits: Tensor, seeds: Any, positions: Any, top_k: int, top_p: float, **rest: Any) -> Tensor:
     from flashinfer import sampling
 
-    logits, stream = _masked_in_fp32(logits, top_k=top_k, top_p=top_p, **rest), {"seed": next(_streams), "offset": 0}
+    logits, stream = _masked(logits, top_k=top_k, top_p=top_p, **rest), {"seed": next(_streams), "offset": 0}
     if top_k > 0:  # a k that is a number takes its fast path
         return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **stream)
     if top_p < 1:
-        return sampling.top_p_sampling_from_probs(logits.softmax(1), top_p, **stream)
+        return sampling.top_p_sampling_from_probs(logits.softmax(1, dtype=torch.float32), top_p, **stream)
     return sampling.sampling_from_logits(logits, **stream)
 
 
@@ -210,11 +210,11 @@ def vllm(logits: Tensor, seeds: Any, positions: Any, top_k: int, top_p: float, *
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
     from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
-    logits, rows, device = _masked_in_fp32(logits, top_k=top_k, top_p=top_p, **rest), len(logits), logits.device
+    logits, rows, device = _masked(logits, top_k=top_k, top_p=top_p, **rest), len(logits), logits.device
     if not (isinstance(seeds, Tensor) and isinstance(positions, Tensor)):
         raise Unsupported("it takes seeds and positions as tensors")
     ks = _filled(rows, top_k, torch.int32, device) if top_k > 0 else None
     ps = _filled(rows, top_p, torch.float32, device) if top_p < 1 else None
     requests, temperatures = _row_numbers(rows, device), _filled(rows, 1.0, torch.float32, device)
-    kept = apply_top_k_top_p_triton(logits, ks, ps)
+    kept = logits if ks is None and ps is None else apply_top_k_top_p_triton(logits.float(), ks, ps)
     return gumbel_sample(kept, requests, temperatures, seeds, positions, apply_temperature=False, is_drafting=False)

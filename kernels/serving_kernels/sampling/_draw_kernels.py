@@ -58,9 +58,9 @@ def sort_in_place(candidates, count):
     own = tl.arange(0, CAPACITY)
     ranks, places, start = tl.load(candidates + own, own < count, other=NO_TOKEN), tl.zeros_like(own), 0
     while start < count:
-        others = start + tl.arange(0, 32)
+        others = start + tl.arange(0, 16)
         rivals = tl.load(candidates + others, others < count, other=NO_TOKEN)
-        places, start = places + tl.sum((rivals[None, :] > ranks[:, None]).to(tl.int32), 1), start + 32
+        places, start = places + tl.sum((rivals[None, :] > ranks[:, None]).to(tl.int32), 1), start + 16
     tl.debug_barrier()
     tl.store(candidates + places, ranks, own < count)
     tl.debug_barrier()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.cuda import Defines, pack_width, shipped_kernel
 from ..runtime.sizes import cdiv, next_power_of_2
-from ._layout import CAPACITY, CHUNK, SHORT_K, pointers_and_numbers
+from ._layout import CAPACITY, CHUNK, SHORT_K, needed_methods, pointers_and_numbers
 
 _SUMMARIZE = shipped_kernel("sampling/summarize.cu", "summarize_chunks")
 _DRAW = shipped_kernel("sampling/draw.cu", "draw_tokens")
@@ -61,6 +61,7 @@ def sample(
         defines=defines | {"THREADS": threads}, dependent=PDL,
     )  # fmt: skip
     defines |= _types(torch.float32, TOP_P=top_p, MIN_P=min_p) | _types(torch.int64, SEED=seeds, POSITION=positions)
+    defines |= needed_methods(vocab_size, temperature, top_k)
     _DRAW.launch(
         rows, draw_threads, *row_arguments, tokens,
         *pointers_and_numbers(temperature, top_p, min_p, absent=0.0),

@@ -1,5 +1,6 @@
 // sample's second kernel: one block draws each row's token, from the summaries of its chunks. docs/sampling.md explains
-// the two ways. The macros are those of chunks.cuh, SHORT_K and CAPACITY from _layout.py, and the other tensors' types.
+// the methods. The macros are those of chunks.cuh, the other tensors' types, and from _layout.py SHORT_K, CAPACITY,
+// SEARCHES and REJECTS.
 #include "sampling/search.cuh"
 
 using Mass = unsigned long long;  // a sum of weights, in which the row's best token counts 2^40
@@ -118,10 +119,11 @@ struct Sampler {
   // draws among the better ones alone. The best token is never cut, so the rounds end.
   __device__ int draw_by_rejection() {
     __shared__ int drawn_chunk;
-    Rank floor = shaping.top_k ? search.cutoff(shaping.top_k) : ANY_TOKEN, drawn = 0;
+    const bool has_top_k = SEARCHES && shaping.top_k;
+    Rank floor = has_top_k ? search.cutoff(shaping.top_k) : ANY_TOKEN, drawn = 0;
     double limit = 0;
     for (bool is_first = true;; is_first = false, floor = drawn + 1) {
-      if (!is_first || shaping.top_k) sum_from(floor, is_first ? 0.0f : min_p);
+      if (!is_first || has_top_k) sum_from(floor, is_first ? 0.0f : min_p);
       Mass masses[OWNED];
 #pragma unroll
       for (int i = 0; i < OWNED; ++i) masses[i] = Mass(float(sums[i]) * weight(search.keys[i]) * MASS_PER_UNIT);
@@ -175,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   sampler.search.top_key = top_key = sampler.search.block.max(top_key);
 
-  const bool is_short = sampler.shaping.top_k && sampler.shaping.top_k <= SHORT_K;
+  const bool is_short = !REJECTS || (SEARCHES && sampler.shaping.top_k && sampler.shaping.top_k <= SHORT_K);
   const int token = top_key == LOWEST ? -1 : is_short ? sampler.draw_from_sorted() : sampler.draw_by_rejection();
   if (threadIdx.x == 0) tokens[index] = token;
 }

@@ -42,7 +42,7 @@ def _draw_tokens(
     logits, bitmask, packs_per_row, bitmask_stride, scratch, all_candidates, tokens,
     temperatures, temperature, top_ps, top_p, min_ps, min_p, top_ks, top_k, seeds, seed, positions, position,
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, CHUNKS: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr,
-    PDL: tl.constexpr,
+    SEARCHES: tl.constexpr, REJECTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     index, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
     maxima, candidates = scratch + index * 3 * CHUNKS, all_candidates + index * CAPACITY
@@ -60,14 +60,14 @@ def _draw_tokens(
     top, is_short, token = from_key(top_key), (k > 0) & (k <= _SHORT_K), tl.full((), -1, tl.int64)
     if top_key != LOWEST:
         count, floor = 0, tl.full((), ANY_TOKEN, tl.int64)
-        if k > 0:
+        if SEARCHES and k > 0:
             count, better = gather_around_kth(
                 row, words, listed, best_ranks, candidates, top_key, k, is_short, VOCAB, WIDTH, TILE
             )
             if (is_short | (better + count >= k)) & (count <= CAPACITY):
                 sort_in_place(candidates, count)
                 floor = tl.load(candidates + tl.minimum(k - better, count) - 1)
-        if is_short:
+        if not REJECTS or (SEARCHES and is_short):
             drawn = draw_from_sorted(candidates, tl.minimum(count, k), top, scale, top_p, min_p, state, _SHORT_K)
         else:
             drawn = draw_by_rejection(
@@ -127,6 +127,7 @@ def sample(
         *row_arguments, candidates, tokens,
         *_layout.pointers_and_numbers(temperature, top_p, min_p, absent=0.0),
         *_layout.pointers_and_numbers(top_k, seeds, positions, absent=0),
-        vocab_size, width, chunks, span, draw_tile, num_warps=min(DRAW_WARPS, draw_tile), **options,
+        vocab_size, width, chunks, span, draw_tile, num_warps=min(DRAW_WARPS, draw_tile),
+        **_layout.needed_methods(vocab_size, temperature, top_k), **options,
     )  # fmt: skip
     return tokens

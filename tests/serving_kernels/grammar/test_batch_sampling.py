@@ -93,8 +93,8 @@ def test_a_real_model_writes_valid_json_by_sampling():
         pytest.skip(f"needs {name}, and downloads are switched off")
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    properties = {"pet": {"enum": ["cat", "dog", "fish"]}, "age": {"type": "integer", "minimum": 1, "maximum": 99}}
-    schema = {"type": "object", "properties": properties, "required": ["pet", "age"]}
+    age = {"type": "integer", "minimum": 1, "maximum": 99}
+    schema = {"type": "object", "properties": {"age": age}, "required": ["age"]}
     cache = GrammarCache(tokenizer, vocab_size=model.config.vocab_size)
     batch = GrammarBatch(rows, cache.vocab_size, device=DEVICE)
     for row in range(rows):

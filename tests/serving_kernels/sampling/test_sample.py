@@ -186,9 +186,11 @@ def test_bad_arguments_are_named(change, error, message):
         sk.sample(**{"logits": torch.zeros(3, 40), "seeds": 1} | change)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
-def test_the_logits_are_read_16_bytes_at_a_time_and_nothing_spills(backend):
-    kernels = wb.assembly(OP[backend], **OP.cases[0]).kernels
+@pytest.mark.parametrize("filters", ["top_k+top_p", "top_p"])
+def test_on_this_gpu_the_logits_are_read_16_bytes_at_a_time_and_nothing_spills(backend, filters):
+    kernels = wb.assembly(OP[backend], **OP.cases[0] | {"filters": filters}).kernels
     assert [kernel.spill_bytes for kernel in kernels] == [0, 0]
     assert all("LDG.E.128" in kernel.sass for kernel in kernels)
 
