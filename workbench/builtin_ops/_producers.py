@@ -57,6 +57,13 @@ def same_logits(logits: Tensor, **_: Any) -> None:
     torch.mul(_operands[logits], 1, out=logits)  # a copy within one dtype would not be a kernel
 
 
+def normalization(hidden: Tensor, **_: Any) -> None:
+    """A copy, which stands for the norm before an MoE layer. It keeps the values, and with them the routing."""
+    if hidden not in _operands:
+        _operands[hidden] = hidden.clone()
+    torch.mul(_operands[hidden], 1, out=hidden)  # `copy_` would be a memcpy node in a graph, and not a kernel
+
+
 def gate_product(logits: Tensor, **_: Any) -> None:
     """A 16-bit product that gives the logits exactly: they are split into bf16 parts, which it adds up."""
     is_wide = logits.dtype == torch.float32
