@@ -1,4 +1,4 @@
-"""Small, hot GPU kernels of LLM serving: the steps around an MoE layer's experts, and grammar token bitmasks."""
+"""Small, hot GPU kernels of LLM serving: the steps around an MoE layer's experts, grammar bitmasks and sampling."""
 
 from . import runtime
 from .grammar.argmax import masked_argmax
@@ -10,6 +10,7 @@ from .moe.permute import Permutation, permute
 from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
 from .moe.route import topk_route
+from .sampling import sample
 
 __all__ = [
     "Alignment",
@@ -24,6 +25,7 @@ __all__ = [
     "moe_layer",
     "permute",
     "runtime",
+    "sample",
     "sum_reduce",
     "topk_postprocess",
     "topk_route",
