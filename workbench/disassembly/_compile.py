@@ -15,6 +15,7 @@ from ..declaring import (
     Impl,
     Inputs,
     Unsupported,
+    ZeroedAllocations,
     chosen_config,
     make_inputs,
     meta_inputs,
@@ -48,7 +49,9 @@ def assemble(impl: Impl, case: Case, config: Config, arch: str, autotune: Callab
     except Exception:  # the op may need real values or a device; any other error is raised again below
         compiled = None
     if compiled is None:
-        full_config, compiled = compile_for(make_inputs(impl.op, case))
+        inputs = make_inputs(impl.op, case)
+        with ZeroedAllocations():
+            full_config, compiled = compile_for(inputs)
     return read_assembly(impl.name, arch, case, full_config, compiled)
 
 

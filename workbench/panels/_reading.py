@@ -70,6 +70,9 @@ class _Probe(Checker):
         autotune = functools.partial(self.autotuned_config, name, case, config)
         return assemble(self.impls[name], case, config, this_arch(), autotune)
 
+    def tuned(self, name: str, case: Case) -> Config:
+        return self.impls[name]._tuned(self.inputs(case), this_arch())
+
     def time(self, name: str, case: Case, config: Config, timer: CustomTimer) -> float:
         launch, config = self.launcher(name, case, config)
         run = functools.partial(launch, **self.inputs(case))
@@ -87,14 +90,18 @@ def readings(selection: Selection, others: list[Impl], options: Options) -> Iter
     `others` are the panel's other implementations, whose incumbents are timed alongside.
     """
     impl, case, op = selection.impl, selection.case, selection.impl.op
-    reading = Reading(case, impl.defaults | selection.config)
+    reading, has_table = Reading(case, impl.defaults | selection.config), op.table_case or impl._tables
     try:
         with Worker(_Probe([impl])) as worker:
             found = worker.call("assemble", impl.name, case, selection.config, timeout=options.timeout)
-        tuned = found.config if op.table_case else {}
+        tuned = found.config if has_table else {}
         reading = replace(reading, assembly=found, config=impl.defaults | tuned | selection.config)
     except Exception as error:  # the check reports it too, unless it only means that torch's kernels cannot be shown
         reading = replace(reading, no_assembly=error_text(error))
+        if has_table:
+            with contextlib.suppress(Exception), Worker(_Probe([impl])) as worker:
+                tuned = worker.call("tuned", impl.name, case, timeout=options.timeout)
+                reading = replace(reading, config=tuned | selection.config)
     yield reading
 
     # Without a GPU the selected case may be too large to run, so check its smallest size as well.
