@@ -22,8 +22,9 @@ def tune(model: str) -> dict[str, str]:
         tuning = wb.tune_moe("sglang", model, out=folder, **MODELS[model])
     print(tuning.to_markdown(), file=sys.stderr)
     gains = {f"Over {baseline}": f"{tuning.speedup(baseline):.2f}x" for baseline in ("before", "defaults")}
+    before = {"Before is": "its defaults" if any("had no table" in note for note in tuning.notes) else "its table"}
     worst = f"{tuning.frame['ratio'].min():.2f}x"
-    return {"Layer": tuning.layer, "Time": f"{tuning.seconds:.0f} s", **gains, "Worst size": worst}
+    return {"Layer": tuning.layer, "Time": f"{tuning.seconds:.0f} s", **gains, "Worst size": worst} | before
 
 
 def exhaustive(model: str, tokens: str, file: str | None = None) -> dict[str, str]:
@@ -40,7 +41,7 @@ def exhaustive(model: str, tokens: str, file: str | None = None) -> dict[str, st
     found, best = (next(t.us for t in trials if t.config == config) for config in (local, sweep.best[0].config))
     assert found is not None
     assert best is not None
-    return {f"Time over the exhaustive best, {tokens} tokens": f"{found / best:.3f}"}
+    return {f"Time over the best in SGLang's script's space, {tokens} tokens": f"{found / best:.3f}"}
 
 
 def row(model: str) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The parameters of the engines' kernel, and how a sweep's config maps to the entries of their tables.
 
-The down product's parameters are those of the first with `down_` before them. Both products share BLOCK_SIZE_M, since
-the engine sorts the tokens into blocks once.
+A layer has two matrix products, up and down. The second's parameters are those of the first with `down_` before them.
+Both share BLOCK_SIZE_M, since the engine sorts the tokens into blocks once.
 """
 
 from typing import Any
@@ -14,13 +14,13 @@ _PREFIXES = {"up": "", "down": "down_"}
 # What a launch gets if its config does not say.
 _TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 _PER_PRODUCT = ("BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages", "USE_TMA")
-_MAX_SUMS_PER_THREAD = 256  # more than a thread has registers for
+_MAX_SUMS_PER_THREAD = 256  # a thread has only 255 registers
 
 
 def space_of(engine: Engine, layer: Layer, has_tma: bool) -> dict[str, list[Any]]:
     """The values of the engines' own tuning scripts, but for each product separately where the engine allows that."""
     can_choose_tma = has_tma and (layer.is_fp8 or not engine.uses_tma)
-    values = {
+    values: dict[str, list[Any]] = {
         "BLOCK_SIZE_N": [32, 64, 128, 256],
         # A step along K takes one scale, so it must not span two blocks.
         "BLOCK_SIZE_K": [size for size in (64, 128, 256) if not layer.is_fp8 or size <= SCALE_BLOCK],
@@ -29,7 +29,7 @@ def space_of(engine: Engine, layer: Layer, has_tma: bool) -> dict[str, list[Any]
         "num_stages": [2, 3, 4, 5],
         "USE_TMA": [False, True] if can_choose_tma else [engine.uses_tma],
     }
-    own = {_PREFIXES[product] + name: list(values[name]) for product in engine.products for name in _PER_PRODUCT}
+    own = {_PREFIXES[product] + name: values[name] for product in engine.products for name in _PER_PRODUCT}
     return {"BLOCK_SIZE_M": [16, 32, 64, 128, 256]} | own
 
 
@@ -46,7 +46,7 @@ def is_worth_trying(engine: Engine, layer: Layer, shared_bytes: int, /, *, token
         rows, columns = tiles["BLOCK_SIZE_M"], tiles["BLOCK_SIZE_N"]
         # Triton keeps at least this many steps' tiles in shared memory.
         staged = (tiles["num_stages"] - 1) * (rows + columns) * tiles["BLOCK_SIZE_K"] * (1 if layer.is_fp8 else 2)
-        if staged > shared_bytes or rows * columns > _MAX_SUMS_PER_THREAD * 32 * tiles["num_warps"]:
+        if staged > shared_bytes or rows * columns >= _MAX_SUMS_PER_THREAD * 32 * tiles["num_warps"]:
             return False
     # No expert gets more rows than there are tokens. 64 rows can still pay, as the least that wgmma takes.
     return config["BLOCK_SIZE_M"] <= max(64, 2 * tokens)
@@ -61,7 +61,7 @@ def flattened(engine: Engine, configs: dict[str, Config]) -> Config:
 
 
 def by_product(engine: Engine, flat: Config) -> dict[str, Config]:
-    """A parameter of the down product that is None takes the first product's value."""
+    """A parameter of the down product that is None takes the first product's value, as in the engines' scripts."""
     configs = {}
     for product in engine.products:
         own = {name: flat[_PREFIXES[product] + name] for name in _PER_PRODUCT}

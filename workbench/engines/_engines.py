@@ -68,6 +68,15 @@ class Engine(abc.ABC):
             found = {p: self.loader.get_moe_configs(*key, **_down(p)) for p in self.products}
         return {product: table for product, table in found.items() if table}
 
+    def read_present(self, layer: Layer) -> Tables:
+        """The user's own tables, or else the shipped ones, even if a folder of other layers' tables hides those."""
+        with contextlib.suppress(FileNotFoundError):  # SGLang lists the folder, which may not exist yet
+            if tables := self.read(layer):
+                return tables
+        with mock.patch.dict(os.environ):
+            os.environ.pop(self.variable, None)
+            return self.read(layer)
+
     @contextlib.contextmanager
     def reading(self, folder: Path | None) -> Iterator[None]:
         """Have the engine's loader read its files again, from this folder if one is given."""

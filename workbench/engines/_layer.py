@@ -60,7 +60,7 @@ def layer_of(engine: str, model: Any, tp: int, ep: int, dtype: str | None, fused
     if engine == "sglang" and tp % ep:
         raise ValueError(f"ep is {ep} but must divide tp, which is {tp}: SGLang's tp counts all the ranks")
     if engine == "vllm" and ep > 1 and ep % tp:
-        raise ValueError(f"ep is {ep} but must be 1 or a multiple of tp, which is {tp}: vLLM's is tp times dp")
+        raise ValueError(f"ep is {ep} but must be 1 or a multiple of tp, which is {tp}: give the number of GPUs")
     parts, is_fp8 = max(1, tp // ep), (dtype or _stored_dtype(found)) == "fp8"
     if found.intermediate % parts:
         raise ValueError(f"tp is {tp}, but the intermediate size {found.intermediate} does not divide into {parts}")

@@ -74,6 +74,7 @@ def _declared(name: str, installed: Installed, recorded: list[Tensor]) -> Impl:
     declared = declare(functools.partial(_reference, ours.reference))
     declared.impls.clear()  # the reference waits for the GPU, so torch cannot be timed as a peer
     launcher = functools.partial(_with_config, engine, layer, installed.source, **large_tiles(engine, layer))
+    # A sweep reads a launcher's parameters from its signature, so each one is named there in place of **config.
     own = list(inspect.signature(launcher).parameters.values())[:-1]
     swept = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in launcher.keywords.items()]
     launcher.__signature__ = inspect.Signature([*own, *swept])  # type: ignore[attr-defined]

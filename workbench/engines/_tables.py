@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -126,13 +127,13 @@ class _Probe:
         try:
             version = version_of(engine.modules[0])
             code = "".join(inspect.getsource(importlib.import_module(name)) for name in engine.modules)
-            paths, tables = engine.paths(layer), engine.read(layer)
+            paths, tables = engine.paths(layer), engine.read_present(layer)
             with engine.using(tables):
                 engine.configs(layer, 1)
         except (ImportError, AttributeError, TypeError) as error:
             advice = f"This was written for {engine.title} {engine.tested_version}"
             raise ImportError(f"cannot use the installed {engine.title}'s MoE layer: {error}. {advice}") from error
-        gpu = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+        gpu: Any = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
         limits = (gpu.shared_memory_per_block_optin, gpu.major >= 9) if gpu else (2**31, True)
         return Installed(engine, layer, version, hashlib.sha256(code.encode()).hexdigest(), paths, tables, *limits)
 

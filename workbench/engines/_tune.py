@@ -11,7 +11,7 @@ from typing import Any
 from serving_kernels.tooling import arguments as argument
 
 from .. import commands
-from ..checking import TIMEOUT, check_case, compile_ahead
+from ..checking import TIMEOUT, Checker, check_case, compile_ahead
 from ..common import Progress
 from ..declaring import Case, Impl, values_of
 from ..isolation import CompilePool, Worker, WorkerKilled, gpu_lock
@@ -64,7 +64,9 @@ def tune_moe(
     tempfile.TemporaryFile(dir=parent).close()  # raises now, and not after the search, if it cannot be written
     installed.starting_tables(folder)
 
-    # The timeout is long, because the first calls may build the engine's CUDA kernels.
+    # The engine builds its CUDA kernels at their first use, which must neither use up the budget nor count as a hang.
+    with gpu_lock(), Worker(Checker([impl])) as worker:
+        _failure(worker, impl.name, impl.op.cases[0])
     sweep = commands.sweep(
         impl, search="local", tokens=sizes, budget=budget, timeout=TIMEOUT, store=store, fresh=fresh, timer=timer
     )

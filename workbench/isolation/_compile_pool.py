@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from triton.errors import TritonError
+
 from serving_kernels import runtime
 
 from ..declaring import Config, Impl, Inputs
@@ -28,16 +30,20 @@ class _Compiler:
         self._arch = arch
 
     def launcher(self, name: str, inputs: Inputs, config: Config) -> bool:
-        return self._compiles(lambda: self._functions[name](**inputs, **config))
+        return self._reaches_compiler(lambda: self._functions[name](**inputs, **config))
 
     def kernel(self, pickled: bytes) -> bool:
-        kernel, args, kwargs = loads(pickled)
-        return self._compiles(lambda: kernel[1,](*args, **kwargs))
+        def launch() -> None:
+            kernel, args, kwargs = loads(pickled)
+            kernel[1,](*args, **kwargs)
 
-    def _compiles(self, launch: Callable[[], object]) -> bool:
-        # A kernel that fails here fails again in the real launch, which reports it.
+        return self._reaches_compiler(launch)
+
+    def _reaches_compiler(self, launch: Callable[[], object]) -> bool:
+        """A kernel that does not compile fails again in the real launch, which reports it."""
         with contextlib.suppress(Exception), runtime.compile_only(self._arch):
-            launch()
+            with contextlib.suppress(runtime.CompileError, TritonError):
+                launch()
             return True
         return False
 
@@ -49,30 +55,29 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
         self._seen: set[bytes] = set()
 
     def compile(self, launches: Sequence[Launch], timeout: float, deadline: float) -> list[int]:
-        """Compile until `deadline`, a `time.monotonic` value. Return the indices of the launches that raised."""
-        return self._run("launcher", launches, timeout, deadline)
+        """Compile until `deadline`, a `time.monotonic` value. Return the indices of the launchers that raised."""
+        return sorted(index for index, ok in self._run("launcher", launches, timeout, deadline).items() if not ok)
 
     def compile_kernels(self, pickled: Iterable[bytes], timeout: float, deadline: float) -> None:
         """Likewise for single launches, each a Triton kernel with its positional and keyword arguments."""
         new = [each for each in dict.fromkeys(pickled) if each not in self._seen]
-        self._seen.update(new)
-        self._run("kernel", [(each,) for each in new], timeout, deadline)
+        self._seen.update(new[index] for index in self._run("kernel", [(each,) for each in new], timeout, deadline))
 
-    def _run(self, method: str, calls: Sequence[tuple[Any, ...]], timeout: float, deadline: float) -> list[int]:
+    def _run(self, method: str, calls: Sequence[tuple[Any, ...]], timeout: float, deadline: float) -> dict[int, bool]:
+        """Return the results of the calls that were made, by index."""
         size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS, len(calls) // _MIN_LAUNCHES_PER_WORKER)
         size = max(size, min(len(self._workers), len(calls)))  # those that are running cost nothing to use
         if size < 2:
-            return []
+            return {}
         self._workers += [Worker(self._compiler, compiles_only=True) for _ in range(size - len(self._workers))]
-        waiting, failed = collections.deque(range(len(calls))), []
+        waiting, results = collections.deque(range(len(calls))), {}
 
         def drain(worker: Worker) -> None:
             with contextlib.suppress(IndexError):
                 while time.monotonic() < deadline:
                     index = waiting.popleft()
                     with contextlib.suppress(WorkerLost):
-                        if not worker.call(method, *calls[index], timeout=timeout):
-                            failed.append(index)
+                        results[index] = worker.call(method, *calls[index], timeout=timeout)
 
         with ThreadPoolExecutor(size) as threads:
             try:
@@ -80,7 +85,7 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
                     task.result()
             finally:
                 deadline = 0  # after an interrupt, the threads stop at their next launch
-        return sorted(failed)
+        return results
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:

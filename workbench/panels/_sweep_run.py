@@ -29,8 +29,8 @@ class SweepRun(Progress):
 
     @property
     def is_local(self) -> bool:
-        """Whether the space is too large to try whole."""
-        return space_size(self.code.impl) > MAX_CONFIGS
+        """Whether the space is too large to try whole. An engine's always is, at all of its sizes."""
+        return space_size(self.code.impl) > MAX_CONFIGS or self.code.impl._tables is not None
 
     def prepare(self, cases: list[Case]) -> None:
         if self.state != "stopped":
@@ -113,5 +113,7 @@ class SweepRun(Progress):
     def exportable(self) -> Sweep | None:
         """The finished sweep, or else the recorded one, unless its table would hold a config now known to be wrong."""
         sweep, faults = None if self.state == "failed" else self.timed, self.faults()
-        is_sound = sweep and not any(t.in_table and config_id(t.impl, t.config) in faults for t in sweep.trials)
-        return sweep if is_sound else None
+        if sweep is None:
+            return None
+        exported = sweep.best if self.code.impl._tables else [trial for trial in sweep.trials if trial.in_table]
+        return None if any(config_id(trial.impl, trial.config) in faults for trial in exported) else sweep

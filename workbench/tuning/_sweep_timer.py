@@ -53,6 +53,9 @@ class SweepTimer(Timer):
         if (custom := self._custom) is None:
             self.prepare_timing(case)
             assert self._graph_timer is not None
+            free, total = torch.cuda.mem_get_info()
+            if free < total / 2:  # the memory of earlier trials' graphs cannot be freed during a capture
+                torch.cuda.empty_cache()
             return self._graph_timer.chain_sampler(launch) if self._chain else self._graph_timer.sampler(launch)
         run = functools.partial(launch, **self.inputs(case))
 

@@ -13,6 +13,7 @@ import torch
 import triton
 
 IS_SGLANG = __name__.startswith("sglang")
+SHIPPED = os.environ.get("FAKE_SHIPPED_TABLES", "/nowhere")
 DEFAULT = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 8}
 logger, last = logging.getLogger(__name__), []
 
@@ -23,7 +24,7 @@ def get_config_file_name(E, N, dtype, block_shape=None, down_moe=False):
 
 @functools.cache
 def get_moe_configs(E, N, dtype, block_n=0, block_k=0, down_moe=False):
-    folder = Path(os.environ.get("SGLANG_MOE_CONFIG_DIR" if IS_SGLANG else "VLLM_TUNED_CONFIG_FOLDER", "/nowhere"))
+    folder = Path(os.environ.get("SGLANG_MOE_CONFIG_DIR" if IS_SGLANG else "VLLM_TUNED_CONFIG_FOLDER", SHIPPED))
     folder /= f"configs/triton_{triton.__version__.replace('.', '_')}" * IS_SGLANG
     path = folder / get_config_file_name(E, N, dtype, down_moe=down_moe)
     return {int(size): config for size, config in json.loads(path.read_text()).items()} if path.exists() else None

@@ -89,7 +89,8 @@ def test_sglang_gets_a_table_for_each_product_and_a_later_run_loses_nothing(fake
 def test_vllm_replaces_a_wrong_entry_and_keeps_the_others(fakes, tmp_path, monkeypatch):
     shipped = {1: DEFAULT | {"num_stages": 5}, 2: DEFAULT, 8192: DEFAULT | {"GROUP_SIZE_M": 2}}
     (tmp_path / "E=2,N=32,device_name=Fake.json").write_text(json.dumps(shipped))
-    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
+    monkeypatch.setenv("FAKE_SHIPPED_TABLES", str(tmp_path))
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path / "out"))  # which must not hide the shipped table
     options = {"tp": 2, "ep": 2, "out": tmp_path / "out", "store": tmp_path / "store.jsonl", "timer": timer_of("vllm")}
 
     with pytest.raises(wb.Mismatch, match="tokens=1,"):  # the entry that is not tuned would be shipped too
