@@ -23,6 +23,7 @@ _FILTERS = {"top_k+top_p": _OFF | {"top_k": 50, "top_p": 0.9}, "top_p": _OFF | {
 _REQUESTS = [(0.7, 20, 0.8, 0.02), (1.0, 0, 0.7, 0.0), (1.5, 200, 0.95, 0.0), (0.0, 0, 1.0, 0.0), (1.0, -1, 1.0, 0.1)]
 _SPREADS = {"peaked": 3.0, "flat": 0.1, "tied": 1.0, "non-finite": 3.0}
 _ROUNDING = 1e-5  # how far fp32 may move the mass at which a filter cuts
+_UNSEEN_MASS = 1e-4  # a check takes too few draws to see this much
 
 
 def inputs(
@@ -71,13 +72,14 @@ def reseed(logits: Tensor, **_: Any) -> dict[str, Tensor]:
     return {"seeds": torch.randint(-(2**63), 2**63 - 1, (len(logits),))}
 
 
-def distribution(seeds: Any, positions: Any, top_p: Any, min_p: Any, **rest: Any) -> Tensor:
-    """The reference's probabilities. A token that rounding could keep may be drawn, but must be rare."""
-    exact = reference.probabilities(top_p=top_p, min_p=min_p, **rest)
+def distribution(seeds: Any, positions: Any, top_p: Any, min_p: Any, **rest: Any) -> tuple[Tensor, Tensor]:
+    """The probabilities with every token that rounding could keep, and the rows in which such tokens have real mass."""
     top_p, min_p = (each.float() if isinstance(each, Tensor) else each for each in (top_p, min_p))
-    lenient = reference.probabilities(top_p=top_p + _ROUNDING, min_p=min_p * (1 - _ROUNDING), **rest)
-    is_borderline = (lenient > 0) & (exact == 0)
-    return exact.where(~is_borderline, _ROUNDING / is_borderline.sum(1, keepdim=True))
+    lenient, strict = (
+        reference.probabilities(top_p=top_p + shift, min_p=min_p * (1 - shift), **rest)
+        for shift in (_ROUNDING, -_ROUNDING)
+    )
+    return lenient, lenient.where(strict == 0, 0).sum(1) > _UNSEEN_MASS
 
 
 def nbytes(logits: Tensor, bitmask: Tensor | None, vocab_size: int, **_: Any) -> int:

@@ -23,6 +23,7 @@ class Distribution:
             raise ValueError(f"{op.name} has a distribution, so it must return one integer tensor, but returns {found}")
         ((self.name, result),) = returned.items()
         given, subject = op.distribution(**inputs), f"the distribution of {op.name}"
+        given, uncertain = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
         if not isinstance(given, torch.Tensor):
             raise TypeError(f"{subject} returned {type(given).__name__} but must return a tensor of probabilities")
         if not given.dim() or given.shape[:-1].numel() != result.numel():
@@ -33,6 +34,11 @@ class Distribution:
         if not ((rows >= 0).all() and ((sums == 0) | ((sums - 1).abs() <= _SUM_TOLERANCE)).all()):
             raise ValueError(f"{subject} must return probabilities: none negative or NaN, and each row's sum 1 or 0")
         self._probabilities = rows / sums.where(sums > 0, 1)
+        self._is_certain = torch.ones_like(sums, dtype=torch.bool)
+        if uncertain is not None:
+            if not isinstance(uncertain, torch.Tensor) or uncertain.numel() != len(rows):
+                raise ValueError(f"the second result of {subject} must be a mask of its {len(rows)} rows")
+            self._is_certain = ~uncertain.bool().reshape(-1, 1)
 
     def calls(self, interpreted: bool) -> int:
         """How many times to call a launcher for the test of its frequencies."""
@@ -67,7 +73,8 @@ class Distribution:
     def verify_frequencies(self, *results: torch.Tensor) -> None:
         """Raise unless the results of calls with different seeds look like independent draws."""
         self.verify_support(*results)
-        if problem := implausibility(self.name, _as_columns(results), self._probabilities):
+        tested = self._probabilities * self._is_certain  # a row of zeros is left out
+        if problem := implausibility(self.name, _as_columns(results), tested):
             chance = f"A right sampler fails this test at most once in {1 / FALSE_ALARM_RATE:,.0f} checks"
             raise Mismatch(f"{problem}. {chance}", output=self.name)
 

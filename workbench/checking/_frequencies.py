@@ -42,7 +42,8 @@ def _findings(labels: list[str], draws: torch.Tensor, probabilities: torch.Tenso
         p_value, row = _least_uniform(values)
         yield p_value, f"{labels[row]} favours {kinds} over {draws.shape[1]} draws"
     if len(draws) > 1:
-        yield _coincidences(draws, probabilities)
+        p_value, problem = min(_coincidences(draws, probabilities, gap) for gap in _gaps(len(draws)))
+        yield p_value * len(_gaps(len(draws))), problem
         yield from map(_dependence, quantiles.values())
         for kinds, values in quantiles.items():
             yield _least_uniform(values.reshape(1, -1))[0], f"its {values.size} draws together favour {kinds}"
@@ -83,24 +84,33 @@ def _counts(labels: list[str], draws: torch.Tensor, probabilities: torch.Tensor)
     )
 
 
-def _coincidences(draws: torch.Tensor, probabilities: torch.Tensor) -> Finding:
+def _gaps(rows: int) -> list[int]:
+    return [2**power for power in range((rows - 1).bit_length())]
+
+
+def _rows_at(gap: int) -> str:
+    return "neighbouring rows" if gap == 1 else f"rows that are {gap} apart"
+
+
+def _coincidences(draws: torch.Tensor, probabilities: torch.Tensor, gap: int) -> Finding:
     """Rows that add the same noise to their scores draw the same outcome too often."""
-    first, second = slice(0, len(draws) - 1, 2), slice(1, None, 2)
+    first = [row for row in range(len(draws) - gap) if not row & gap]  # so that no row is in two pairs
+    second = [row + gap for row in first]
     same = draws[first] == draws[second]
     # Where the pairs' chances differ, the binomial of their mean has the heavier tail (Hoeffding, 1956).
     chance = float((probabilities[first] * probabilities[second]).sum(1).mean())
     count, trials = int(same.sum()), same.numel()
     return (
         _stats().binom.sf(count - 1, trials, chance),
-        f"neighbouring rows drew the same outcome {count} times in {trials}, but should about "
+        f"{_rows_at(gap)} drew the same outcome {count} times in {trials}, but should about "
         f"{chance * trials:.3g} times: they may share their random numbers",
     )
 
 
 def _dependence(quantiles: np.ndarray) -> Finding:
     """Rows that share a random number have close quantiles. For independent rows, the difference mod 1 is uniform."""
-    gaps = [2**power for power in range((len(quantiles) - 1).bit_length())]
+    gaps = _gaps(len(quantiles))
     distances = {gap: np.abs(2 * ((quantiles[gap:] - quantiles[:-gap]) % 1) - 1) for gap in gaps}
     p_value, gap = min((_least_uniform(each.reshape(1, -1))[0], gap) for gap, each in distances.items())
-    rows = "neighbouring rows" if gap == 1 else f"rows that are {gap} apart"
-    return p_value * len(gaps), f"the draws of {rows} depend on each other: they may share their random numbers"
+    problem = f"the draws of {_rows_at(gap)} depend on each other: they may share their random numbers"
+    return p_value * len(gaps), problem

@@ -316,6 +316,7 @@ def op(
         behind it. By default the op is timed behind a small kernel that touches none of its tensors.
     distribution: makes the op random. It takes the arguments, and returns the probabilities [..., outcomes] that each
         element of the integer result is drawn from. A check then tests the support and the frequencies of the draws.
+        It may also return a mask of the rows in which only the support is to be tested.
     reseed: for a random op that takes its seeds as arguments. It takes the arguments, and returns a dict of those to
         replace for a new draw. It runs seeded, as `inputs` does.
     """

@@ -92,7 +92,9 @@ def _identify_gate(module: Any) -> tuple[str, bool]:
 
 @torch.compiler.disable
 def _transpose_storage(*parameters: Tensor) -> None:
-    """Make each output's weights consecutive in memory. The shapes and values stay, so other code sees no change."""
+    """Make each output's weights consecutive in memory. The shapes and values stay, but the addresses change."""
+    if parameters[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("the first call rearranges these experts' weights, so run the model once before a capture")
     for parameter in parameters:
         with torch.inference_mode(parameter.is_inference()):
             parameter.data = parameter.data.mT.contiguous().mT

@@ -176,6 +176,19 @@ def test_the_layer_is_its_parts_and_runs_a_shared_expert_as_one_more_slot():
     torch.testing.assert_close(got, sk.fused_experts(hidden, experts, weights, ids, backend="triton"))
 
 
+def test_a_rank_runs_its_share_of_the_layer_through_a_local_map_and_not_by_its_number():
+    given = make_inputs(OP, SMALL | {"experts": 4, "tokens": 9})
+    hidden, whole, router_weight = given["hidden"], given["experts"], torch.randn(4, 40, device=DEVICE).bfloat16()
+    total = 0
+    for rank, ids in enumerate(([0, 1, -1, -1], [-1, -1, 0, 1])):
+        own = sk.Experts(whole.gate_up.chunk(2)[rank], whole.down.chunk(2)[rank])
+        post = sk.PostProcess(to_physical=torch.tensor(ids, device=DEVICE))
+        total += sk.moe_layer(hidden, router_weight, own, 2, post=post).float()
+        with pytest.raises(ValueError, match="4 experts but experts has 2"):
+            sk.moe_layer(hidden, router_weight, own, 2, post=sk.PostProcess(4, ep_rank=rank, ep_size=2))
+    torch.testing.assert_close(total, sk.moe_layer(hidden, router_weight, whole, 2).float(), rtol=0.02, atol=0.02)
+
+
 def test_experts_that_are_built_in_a_compiled_function_serve_every_batch_size():
     def step(hidden, router_weight, gate_up, down):
         return sk.moe_layer(hidden, router_weight, sk.Experts(gate_up, down, activation="gelu"), 2)

@@ -186,3 +186,25 @@ def test_a_reference_that_returns_probabilities_is_explained():
     op = wb.op(inputs=top_k_op().inputs, distribution=top_k_probabilities)(top_k_probabilities)
     with pytest.raises(ValueError, match=r"must return one integer tensor, but returns torch\.float32"):
         check(op, HONEST["torch.multinomial"])
+
+
+@pytest.mark.parametrize("period", [2, 4])
+def test_noise_that_repeats_every_few_rows_is_caught_among_many_outcomes(period):
+    probabilities = (3 * torch.randn(16, 1000)).softmax(1).double()
+    noise = torch.empty(128, period, 1000).exponential_().repeat(1, 16 // period, 1)
+    problem = _frequencies.implausibility("result", (probabilities / noise).argmax(2).T, probabilities)
+    assert "share their random numbers" in problem
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_either_side_of_a_filters_boundary_is_right_but_no_more(kept):
+    logits, ours = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().repeat(16, 1), wb.ops["sample"]
+    rest = ours.inputs(rows=16, vocab=4) | {"top_k": 0, "top_p": 0.4, "min_p": 0.0}
+    op = top_k_op(
+        inputs=lambda: {"logits": logits.to(torch.get_default_device())},
+        distribution=lambda logits: ours.distribution(**rest | {"logits": logits}),
+    )
+    op.reference = lambda logits: logits.argmax(1)
+    assert check(op, lambda logits: multinomial(top_k_probabilities(logits, kept)))
+    with pytest.raises(wb.Mismatch, match="one of the 2 outcomes"):
+        check(op, lambda logits: multinomial(top_k_probabilities(logits, 3)))

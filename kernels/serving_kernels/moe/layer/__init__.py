@@ -48,9 +48,10 @@ def moe_layer(
     if width != hidden.shape[1]:
         raise ValueError(f"router_weight has {width} columns but hidden has {hidden.shape[1]}")
     post = _NO_POST if post is None else checked_post(post, routed)
-    needed = (post.physical_experts or routed) + post.shared_experts
-    # With a map or several ranks, an id that these experts lack belongs to another rank.
-    if post.to_physical is None and post.ep_size is None and needed != experts.num_experts:
+    needed = (post.physical_experts or routed) + post.shared_experts * (post.ep_size or 1)
+    # Such a map may give one rank's own ids, with -1 for the experts of the others.
+    is_local_map = post.to_physical is not None and post.physical_experts is None
+    if needed != experts.num_experts and not is_local_map:
         source = "router_weight has" if needed == routed else "router_weight and post have"
         raise ValueError(f"{source} {needed} experts but experts has {experts.num_experts}")
     rule = checked_rule_for(Rule(top_k, scoring, groups, top_groups, renormalize, scale, softcap), routed, bias)

@@ -12,7 +12,7 @@ from ..experts.product_kernels import Product, fitted, matrix_of, multiply
 from ..postprocess import PostProcess
 from ..route import Rule, topk_route
 
-# Up to this many tokens, rereading the router's weights from L2 for each token costs less than a loop of tiles.
+# Up to this many tokens, each token rereads the router's weights from L2. A larger batch uses tiles.
 MAX_DOT_TOKENS = 8
 _MAX_DOT_BLOCK = 8192
 
