@@ -4,6 +4,7 @@
 """
 
 import argparse
+import contextlib
 import datetime
 import json
 import subprocess
@@ -90,7 +91,9 @@ def machine():
 
 def measure(name, per_kind):
     impl = CORPUS[name].adopt()
-    with Worker(PlainRun(impl.op), reuse=False) as plain:
+    with contextlib.ExitStack() as stack:
+        plain = Worker(PlainRun(impl.op))
+        stack.callback(plain.discard)  # it runs mutants with no guard bands, so it must not be reused
         original = plain.call("outputs", impl.function)
         yield {"kernel": name, "mutant": None, "machine": machine()} | verdicts(impl, original)
         mutants = mutants_of(impl, per_kind)
