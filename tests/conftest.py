@@ -1,5 +1,6 @@
 import os
 import shutil
+from multiprocessing import forkserver
 
 import pytest
 import torch
@@ -34,6 +35,17 @@ def _own_folders(tmp_path_factory):
     os.environ["SERVING_KERNELS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["SERVING_KERNELS_TABLES"] = str(tmp_path_factory.mktemp("tables"))
     os.environ.pop("WORKBENCH_RECORD", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_workers(_own_folders):
+    """Meta tensors and dispatch modes import Dynamo, which would take seconds in each of hundreds of workers.
+
+    With a GPU, the fork server is left as users have it, since an import that started CUDA there would break them all.
+    """
+    if not torch.cuda.is_available():
+        forkserver.set_forkserver_preload(["workbench.isolation._preload", "torch._dynamo"])
+        forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)
