@@ -14,6 +14,7 @@ _KERNELS = [
     ".grammar",
     ".graphs",
     ".integrations.transformers",
+    ".parallel",
     ".runtime",
     *(f".compat.{e}" for e in ("sgl_kernel", "sglang", "vllm", "xgrammar")),
 ]

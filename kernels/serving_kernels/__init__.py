@@ -10,12 +10,14 @@ from .moe.permute import Permutation, permute
 from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
 from .moe.route import topk_route
+from .parallel import Placement, rebalance
 from .sampling import sample
 
 __all__ = [
     "Alignment",
     "Experts",
     "Permutation",
+    "Placement",
     "PostProcess",
     "Routing",
     "align_blocks",
@@ -24,6 +26,7 @@ __all__ = [
     "masked_argmax",
     "moe_layer",
     "permute",
+    "rebalance",
     "runtime",
     "sample",
     "sum_reduce",

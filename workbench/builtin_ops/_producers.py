@@ -64,6 +64,13 @@ def normalization(hidden: Tensor, **_: Any) -> None:
     torch.mul(_operands[hidden], 1, out=hidden)  # `copy_` would be a memcpy node in a graph, and not a kernel
 
 
+def arrival(values: Tensor, **_: Any) -> None:
+    """A copy of the bytes, which stands for the all-to-all that brings tokens from other ranks."""
+    if values not in _operands:
+        _operands[values] = values.view(torch.uint8).clone()
+    torch.mul(_operands[values], 1, out=values.view(torch.uint8))
+
+
 def gate_product(logits: Tensor, **_: Any) -> None:
     """A 16-bit product that gives the logits exactly: they are split into bf16 parts, which it adds up."""
     is_wide = logits.dtype == torch.float32

@@ -6,9 +6,19 @@ from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..postprocess import MAX_SHARED_EXPERTS, MAX_SLOTS
-from ._types import ACTIVATIONS, FP8, GPT_OSS_ALPHA, GPT_OSS_LIMIT, SCALE_BLOCK, Experts, check_hidden, checked_output
+from ._types import (
+    ACTIVATIONS,
+    FP8,
+    GPT_OSS_ALPHA,
+    GPT_OSS_LIMIT,
+    SCALE_BLOCK,
+    Experts,
+    check_hidden,
+    checked_output,
+    require_fp8_support,
+)
 
-_MAX_TOP_K = MAX_SLOTS + MAX_SHARED_EXPERTS  # the most columns that the router gives
+MAX_TOP_K = MAX_SLOTS + MAX_SHARED_EXPERTS  # the most columns that the router gives
 
 
 def table_case(
@@ -51,8 +61,8 @@ def fused_experts(
     check.tensor("weights", weights, check.FLOATS, (2,))
     if ids.shape[0] != hidden.shape[0]:
         raise ValueError(f"ids has {ids.shape[0]} rows but hidden has {hidden.shape[0]}")
-    if not 1 <= ids.shape[1] <= _MAX_TOP_K:
-        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {_MAX_TOP_K}")
+    if not 1 <= ids.shape[1] <= MAX_TOP_K:
+        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {MAX_TOP_K}")
     if weights.shape != ids.shape:
         raise ValueError(f"weights has shape {list(weights.shape)} but ids has {list(ids.shape)}")
     out = checked_output(out, hidden, shared, experts, weights=weights, ids=ids)

@@ -108,9 +108,9 @@ def check_hidden(hidden: Tensor, experts: Experts) -> None:
         raise ValueError(f"hidden has {hidden.shape[1]} columns but the experts' hidden size is {experts.hidden_size}")
 
 
-def require_fp8_support(device: torch.device) -> None:
+def require_fp8_support(device: torch.device, reason: str = "the experts' weights are fp8") -> None:
     if 0 < (found := capability(device)) < 89:
-        raise ValueError(f"the experts' weights are fp8, which needs sm_89 or later, but the GPU is sm_{found}")
+        raise ValueError(f"{reason}, which needs sm_89 or later, but the GPU is sm_{found}")
 
 
 def checked_output(

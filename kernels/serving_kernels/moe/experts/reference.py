@@ -36,7 +36,7 @@ def _product(x: Tensor, counts: list[int], weight: Tensor, scale: Tensor | None,
     """Multiply each expert's rows of `x`, which are consecutive, by its matrix."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     results = [x.new_empty(0, weight.shape[1])]
-    for expert, rows in enumerate((x if scale is None else _through_fp8(x)).split(counts)):
+    for expert, rows in enumerate((x if scale is None else dequantize(*quantize(x))).split(counts)):
         if len(rows):
             matrix = weight[expert].to(x.dtype)
             if scale is not None:
@@ -46,8 +46,12 @@ def _product(x: Tensor, counts: list[int], weight: Tensor, scale: Tensor | None,
     return torch.cat(results)
 
 
-def _through_fp8(x: Tensor) -> Tensor:
-    """The values that `x` has after it is quantised per row and block of columns."""
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `x` [rows, columns] in fp8, and the scale of each row's each block of columns."""
     blocks = F.pad(x, (0, -x.shape[1] % SCALE_BLOCK)).unflatten(1, (-1, SCALE_BLOCK))
     scale = blocks.abs().amax(2, keepdim=True).clamp(min=MIN_AMAX) * (1 / FP8_MAX)
-    return ((blocks * scale.reciprocal()).to(FP8).to(x.dtype) * scale).flatten(1)[:, : x.shape[1]]
+    return (blocks * scale.reciprocal()).flatten(1)[:, : x.shape[1]].to(FP8), scale[:, :, 0]
+
+
+def dequantize(values: Tensor, scales: Tensor) -> Tensor:
+    return values.to(scales.dtype) * scales.repeat_interleave(SCALE_BLOCK, 1)[:, : values.shape[1]]

@@ -1,0 +1,18 @@
+"""Expert parallelism: place the experts on ranks, and move tokens and weights between the ranks."""
+
+from ._expert_parallel import CapacityError, Dispatched, ExpertParallel
+from ._placement import Placement
+from ._rebalance import rebalance
+from .pack import PackedTokens, pack_tokens
+from .unpack import unpack_tokens
+
+__all__ = [
+    "CapacityError",
+    "Dispatched",
+    "ExpertParallel",
+    "PackedTokens",
+    "Placement",
+    "pack_tokens",
+    "rebalance",
+    "unpack_tokens",
+]
