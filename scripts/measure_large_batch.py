@@ -18,6 +18,8 @@ from workbench.views import microseconds
 ROUNDS = 7
 COLUMNS = 448
 UPDATED = {"apply_bitmask": ["logits"]}
+# These cannot be checked a few columns at a time: the experts' depend on each other, and a message's share a scale.
+NOT_BY_COLUMNS = ["fused_experts", "moe_layer", "pack_tokens", "unpack_tokens"]
 
 
 def megabytes(count: int) -> str:
@@ -68,5 +70,4 @@ def row_of(op: wb.Op) -> dict[str, Any]:
 
 if __name__ == "__main__":
     require_gpu()
-    # The experts' columns depend on each other, and their large batches run as chunks of a fixed size.
-    report([row_of(op) for op in wb.ops.values() if "intermediate" not in op.cases[0]])
+    report([row_of(op) for op in wb.ops.values() if op.name not in NOT_BY_COLUMNS])

@@ -1,10 +1,10 @@
-"""Run the measure_* scripts, all or those named, and put what each prints into docs/performance.md. Needs a GPU."""
+"""Run the measure_* scripts, all or those named, and put what each prints into docs/performance.md. Most need a GPU."""
 
 import sys
 from pathlib import Path
 
 from scripts._markdown import filled
-from scripts._measuring import output_of, require_gpu
+from scripts._measuring import output_of
 from scripts._paths import PERFORMANCE
 
 SCRIPTS = sorted(path.stem for path in Path(__file__).parent.glob("measure_*.py"))
@@ -13,7 +13,6 @@ SCRIPTS = sorted(path.stem for path in Path(__file__).parent.glob("measure_*.py"
 def record(scripts: list[str]) -> None:
     if unknown := set(scripts) - set(SCRIPTS):
         raise SystemExit(f"{min(unknown)} is not one of: {', '.join(SCRIPTS)}")
-    require_gpu()
     for script in scripts:
         print(text := output_of(script), flush=True)
         PERFORMANCE.write_text(filled(PERFORMANCE, script, text))

@@ -313,3 +313,10 @@ def test_10_the_broken_config_is_named_and_the_quantiser_can_be_mended(lesson):
     answer = lesson.quoted(".round()")
     assert "no mismatch" in lesson.run("def hasty", edits={hasty: answer})
     assert "is wrong" in lesson.run("def hasty", edits={hasty: answer.replace(".round()", ".add(0.5)")})
+
+
+def test_11_a_capacity_multiplies_the_traffic_as_the_answer_says(lesson):
+    lesson.run("def route(", "kernels_us, memory_gbps =")
+    lesson.run("def project(", edits={"(8, 16, 32, 64, 160, 320)": "()"})
+    few, many = map(float, re.findall(r"([\d.]+) times", lesson.execute(lesson.quoted("times the traffic"))))
+    assert (few, many) == pytest.approx((1.5, 40), rel=0.05)
