@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from scripts._markdown import filled
-from scripts._measuring import output_of
+from scripts._measuring import output_of, require_gpu
 from scripts._paths import PERFORMANCE
 
 SCRIPTS = sorted(path.stem for path in Path(__file__).parent.glob("measure_*.py"))
@@ -13,6 +13,8 @@ SCRIPTS = sorted(path.stem for path in Path(__file__).parent.glob("measure_*.py"
 def record(scripts: list[str]) -> None:
     if unknown := set(scripts) - set(SCRIPTS):
         raise SystemExit(f"{min(unknown)} is not one of: {', '.join(SCRIPTS)}")
+    if scripts != ["measure_rebalance"]:
+        require_gpu()
     for script in scripts:
         print(text := output_of(script), flush=True)
         PERFORMANCE.write_text(filled(PERFORMANCE, script, text))

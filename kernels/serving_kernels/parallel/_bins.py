@@ -27,7 +27,7 @@ def place(weights: np.ndarray, kept: np.ndarray, enough: float, recount: bool = 
     present = np.bincount(held[held != EMPTY], minlength=len(weights))
     counts = _count_copies(weights, np.ones_like(present) if recount else present.clip(min=1), bins, held.size)
     shares = weights / counts
-    for item in np.flatnonzero(present > counts):
+    for item in np.flatnonzero(present > counts).tolist():
         _remove_copies(held, shares, item, present[item] - counts[item])
     held = _fill(held, shares, (counts - present).clip(min=0))
     _swap(held, shares, enough)

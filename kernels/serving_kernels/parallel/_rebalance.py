@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..runtime import arguments as check
 from . import _bins
-from ._placement import LOAD_DTYPES, Placement, check_table, checked_ranks
+from .placement import LOAD_DTYPES, Placement, check_table, checked_ranks
 
 # A fresh plan stops improving this close to the least load that its busiest rank could have.
 _FRESH_SLACK = 1.0005

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ...runtime.triton import await_previous_kernel
-from ._value_kernels import SCALE_BLOCK, activate, store_rows
 from .product_kernels import multiply
+from .value_kernels import SCALE_BLOCK, activate, store_rows
 
 # Neighbouring programs take this many blocks of slots for each tile of weights, so that both are reused from L2.
 _GROUP = tl.constexpr(8)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...runtime.sizes import cdiv
 from ...runtime.target import capability
-from ._value_kernels import SCALE_BLOCK, quantize
+from .value_kernels import SCALE_BLOCK, quantize
 
 # The shared memory that a pipeline may take, by compute capability. It leaves room for the scales and the epilogue.
 _PIPELINE_KIB = {80: 152, 90: 216, 100: 200}

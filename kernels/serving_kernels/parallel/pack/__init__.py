@@ -6,7 +6,7 @@ from ...moe.experts import MAX_TOP_K
 from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
-from .._placement import checked_ranks
+from ..placement import checked_ranks
 from ._types import PackedTokens, empty_packed
 
 MAX_RANKS = 1024

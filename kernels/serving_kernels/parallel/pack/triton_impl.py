@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...moe.experts import require_fp8_support
-from ...moe.experts._value_kernels import SCALE_BLOCK, quantize
+from ...moe.experts.value_kernels import SCALE_BLOCK, quantize
 from ...runtime.sizes import cdiv, next_power_of_2
 from ...runtime.triton import await_previous_kernel, launch_options
 from ..messages import layout_of
@@ -18,8 +18,8 @@ _SLOTS_PER_TILE, _NUMBERING_WARPS = 8192, 8
 
 
 class Ranks(NamedTuple):
-    count: int
-    padded: int  # count, rounded up to a power of two
+    total: int
+    padded: int  # total, rounded up to a power of two
     experts: int  # of each
     slots: int  # top_k, rounded up to a power of two
     has_capacity: bool
@@ -29,7 +29,7 @@ class Ranks(NamedTuple):
 def _load_owners(pointers, mask, R: tl.constexpr):
     """Return each slot's rank, or -1 if it has none, and its expert's id on that rank."""
     given = tl.load(pointers, mask, other=-1)
-    is_present = (given >= 0) & (given < R.count * R.experts)
+    is_present = (given >= 0) & (given < R.total * R.experts)
     expert = tl.where(is_present, given, 0).to(tl.int32)
     return tl.where(is_present, expert // R.experts, -1), expert % R.experts
 
@@ -69,11 +69,11 @@ def _number_tokens(
 def _find_rows(positions, owners, counts, capacity, R: tl.constexpr):
     """Return the message that each slot begins, and whether it is written."""
     if R.has_capacity:
-        rows = tl.where(positions < capacity, owners * capacity + positions, capacity * R.count)
+        rows = tl.where(positions < capacity, owners * capacity + positions, capacity * R.total)
         is_written = (positions >= 0) & (positions < capacity)
     else:
         ranks = tl.arange(0, R.padded)[None, :]
-        sizes = tl.load(counts + ranks, ranks < R.count, other=0)
+        sizes = tl.load(counts + ranks, ranks < R.total, other=0)
         rows = tl.sum(tl.where(ranks < owners[:, None], sizes, 0), 1) + positions
         is_written = positions >= 0
     return tl.where(positions >= 0, rows, -1), is_written

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...moe.experts import require_fp8_support
-from ...moe.experts._value_kernels import SCALE_BLOCK
+from ...moe.experts.value_kernels import SCALE_BLOCK
 from ...runtime.sizes import cdiv, next_power_of_2
 from ...runtime.triton import await_previous_kernel, launch_options
 
