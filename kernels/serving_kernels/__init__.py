@@ -10,12 +10,13 @@ from .moe.permute import Permutation, permute
 from .moe.postprocess import PostProcess, Routing, topk_postprocess
 from .moe.reduce import sum_reduce
 from .moe.route import topk_route
-from .parallel import Placement, rebalance
+from .parallel import PackedTokens, Placement, pack_tokens, rebalance, unpack_tokens
 from .sampling import sample
 
 __all__ = [
     "Alignment",
     "Experts",
+    "PackedTokens",
     "Permutation",
     "Placement",
     "PostProcess",
@@ -25,6 +26,7 @@ __all__ = [
     "fused_experts",
     "masked_argmax",
     "moe_layer",
+    "pack_tokens",
     "permute",
     "rebalance",
     "runtime",
@@ -32,4 +34,5 @@ __all__ = [
     "sum_reduce",
     "topk_postprocess",
     "topk_route",
+    "unpack_tokens",
 ]

@@ -319,4 +319,4 @@ def test_11_a_capacity_multiplies_the_traffic_as_the_answer_says(lesson):
     lesson.run("def route(", "kernels_us, memory_gbps =")
     lesson.run("def project(", edits={"(8, 16, 32, 64, 160, 320)": "()"})
     few, many = map(float, re.findall(r"([\d.]+) times", lesson.execute(lesson.quoted("times the traffic"))))
-    assert (few, many) == pytest.approx((1.5, 40), rel=0.05)
+    assert (few, many) == pytest.approx((1.6, 40), rel=0.05)

@@ -47,6 +47,10 @@ def test_compiles(impl, arch):
         cases, edge_cases = [first], edge_cases[-1:]
     cases = cases + edge_cases if arch == "sm_90" else cases[-1:]
     with compile_only(arch) as compiled:
+        if (impl.op.name, arch) == ("unpack_tokens", "sm_80"):  # it takes nothing but fp8
+            with pytest.raises(ValueError, match="needs sm_89 or later"):
+                impl.function(**meta_inputs(impl.op, first))
+            return
         for case in cases:
             impl.function(**meta_inputs(impl.op, case))
     assert len(compiled) >= max(1, len(cases) - 1)  # the empty batch launches nothing

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serving_kernels import parallel
+import serving_kernels as sk
 from serving_kernels.parallel import pack as public
 from serving_kernels.parallel.messages import layout_of, parts_of
 from serving_kernels.parallel.pack import reference, triton_impl
@@ -90,8 +90,8 @@ pack_tokens = op(
 
 
 @pack_tokens.impl
-def auto(hidden: Tensor, **arguments: Any) -> parallel.PackedTokens:
-    return parallel.pack_tokens(hidden, **arguments)
+def auto(hidden: Tensor, **arguments: Any) -> sk.PackedTokens:
+    return sk.pack_tokens(hidden, **arguments)
 
 
 pack_tokens.impl(triton_impl.pack_tokens, name="triton", BLOCK=[1024, 2048, 4096, 8192], num_warps=[2, 4, 8])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serving_kernels import parallel
+import serving_kernels as sk
 from serving_kernels.moe.experts.reference import quantize
 from serving_kernels.parallel import unpack as public
 from serving_kernels.parallel.unpack import reference, triton_impl
@@ -47,7 +47,7 @@ unpack_tokens = op(
 
 @unpack_tokens.impl
 def auto(values: Tensor, scales: Tensor, ids: Tensor, hidden: Tensor) -> None:
-    parallel.unpack_tokens(values, scales, ids, hidden)
+    sk.unpack_tokens(values, scales, ids, hidden)
 
 
 unpack_tokens.impl(triton_impl.unpack_tokens, name="triton", BLOCK=[1024, 2048, 4096, 8192], num_warps=[2, 4, 8])

@@ -6,13 +6,5 @@ from .pack import PackedTokens, pack_tokens
 from .placement import Placement
 from .unpack import unpack_tokens
 
-__all__ = [
-    "CapacityError",
-    "Dispatched",
-    "ExpertParallel",
-    "PackedTokens",
-    "Placement",
-    "pack_tokens",
-    "rebalance",
-    "unpack_tokens",
-]
+# The others are public as `serving_kernels.<name>`.
+__all__ = ["CapacityError", "Dispatched", "ExpertParallel"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from serving_kernels.parallel import pack_tokens, unpack_tokens
+from serving_kernels import pack_tokens, unpack_tokens
 from serving_kernels.parallel.messages import layout_of, parts_of
 from tests.support import DEVICE, FLOATS, shifted
 from workbench.builtin_ops.pack_tokens import compare

@@ -14,7 +14,8 @@ from workbench.declaring import make_inputs, narrowed
 def test_every_public_op_has_a_declaration_and_every_back_end_an_implementation():
     public = {name for name in sk.__all__ if name.islower() and callable(getattr(sk, name))}
     shipped = {name for name, op in wb.ops.items() if ".contrib." not in op.reference.__module__}
-    assert shipped == public | {"fused_reduce"}  # the second set of kernels behind sum_reduce
+    # rebalance has no kernel, and fused_reduce is the second set of kernels behind sum_reduce.
+    assert shipped == public - {"rebalance"} | {"fused_reduce"}
     for op in wb.ops.values():
         backends = [p.stem.removesuffix("_impl") for p in Path(inspect.getfile(op.reference)).parent.glob("*_impl.py")]
         assert backends

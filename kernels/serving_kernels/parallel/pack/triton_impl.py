@@ -61,7 +61,8 @@ def _number_tokens(
     tl.store(counts + rank, count)
     if R.has_capacity:
         for start in range(count, capacity, TILE):
-            spare, zeros = start + tl.arange(0, TILE), tl.zeros([TILE, R.slots], tl.int32)
+            spare = start + tl.arange(0, TILE)
+            zeros = tl.zeros_like(spare[:, None] + slots)
             _store_routing(messages, rank * capacity + spare, spare < capacity, slots, zeros, zeros - 1, L)
 
 
