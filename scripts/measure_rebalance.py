@@ -12,7 +12,7 @@ import serving_kernels as sk
 from scripts._markdown import table
 
 LAYERS, EXPERTS, GROUPS, DRIFT, SEEDS = 58, 256, 8, 0.1, range(3)
-SIGMAS = [0.5, 1.0]
+SIGMAS = [0.5, 1.0, 1.5]
 # Physical experts, ranks and nodes. Eight groups do not divide over the last two's nodes.
 DEPLOYMENTS = [(288, 8, 1), (288, 16, 2), (288, 32, 4), (320, 64, 8), (288, 144, 18), (320, 320, 40)]
 
@@ -77,6 +77,7 @@ def rows(peer: Callable[..., sk.Placement], sigma: float, *deployment: int) -> t
         "EPLB's seconds": f"{got['peer seconds'].median():.2f}",
     }, case | {
         "Slots moved": f"{got['moved'].mean():.1%}",
+        "In the worst layer": f"{got['moved'].max():.0%}",
         "By EPLB": f"{got['peer moved'].mean():.0%}",
         "Over a fresh plan, worst layer": f"{got['kept'].max():.4f}",
         "Seconds": f"{got['kept seconds'].median():.2f}",

@@ -29,7 +29,8 @@ def _random(*shape: int, std: float = 1.0) -> Tensor:
 
 def _over_ranks(value: float) -> float:
     """The largest of the ranks' values, where NaN counts as infinite."""
-    dist.all_reduce(largest := torch.tensor([value]).nan_to_num(torch.inf), dist.ReduceOp.MAX)
+    largest = torch.tensor([value], device="cuda" if torch.cuda.is_available() else "cpu").nan_to_num(torch.inf)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest.item()
 
 
@@ -83,6 +84,7 @@ def _check(parallel: ExpertParallel, whole: Experts, hidden: Tensor, logits: Ten
     before = error()
     dist.all_reduce(counters)
     new = rebalance(placement.logical_load(counters), slots, ranks, previous=placement)
+    new = Placement.from_logical(new.to_logical.flip(1), ranks)  # as even, and most slots move, even on one rank
     parallel.move_experts(local, placement.to_logical[0], new.to_logical[0])
     placement.copy_(new)
     after = error()
@@ -121,20 +123,21 @@ def main(tokens: int = 128, hidden: int = 7168, intermediate: int = 256, experts
     dist.init_process_group("nccl" if has_gpu else "gloo", timeout=datetime.timedelta(minutes=5))
     ranks, is_right = dist.get_world_size(), True
     _say(f"{ranks} ranks on {torch.cuda.get_device_name() if has_gpu else 'the CPU, where nothing is timed'}")
-    with device, torch.no_grad():
+    with device:
         torch.manual_seed(0)
         gate_up = _random(experts, 2 * intermediate, hidden, std=hidden**-0.5)
         whole, popularity = Experts(gate_up, _random(experts, hidden, intermediate)), torch.randn(experts)
         torch.manual_seed(1 + dist.get_rank())
         x, even = _random(tokens, hidden), torch.randn(tokens, experts)
-        for capacity in (None, tokens):
-            for fp8 in (False, True):
-                make = functools.partial(ExpertParallel, hidden_size=hidden, top_k=top_k, capacity=capacity, fp8=fp8)
-                # Only the check has a spare slot on each rank and skewed routing, which make experts move.
+    for capacity in (None, tokens):
+        for fp8 in (False, True):
+            make = functools.partial(ExpertParallel, hidden_size=hidden, top_k=top_k, capacity=capacity, fp8=fp8)
+            # Only the check has a spare slot on each rank and skewed routing, which give it replicas.
+            with device:  # it slows every torch call, so the timing stays outside
                 error = _check(make((cdiv(experts, ranks) + 1) * ranks), whole, x, even + popularity)
-                is_right &= (passed := error <= _LIMITS[fp8])
-                times = _time(make(cdiv(experts, ranks) * ranks), x, even) if has_gpu and passed else ""
-                _say(f"capacity={capacity}, fp8={fp8}: {'right' if passed else 'WRONG'}, off by {error:.1%}{times}")
+            is_right &= (passed := error <= _LIMITS[fp8])
+            times = _time(make(cdiv(experts, ranks) * ranks), x, even) if has_gpu and passed else ""
+            _say(f"capacity={capacity}, fp8={fp8}: {'right' if passed else 'WRONG'}, off by {error:.1%}{times}")
     dist.destroy_process_group()
     if not is_right:
         raise typer.Exit(1)

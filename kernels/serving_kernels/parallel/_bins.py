@@ -5,6 +5,7 @@ An item may have a copy in each of several bins, and its copies share its weight
 """
 
 import heapq
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,7 +27,26 @@ def place(weights: np.ndarray, kept: np.ndarray, enough: float, recount: bool = 
     held = _without_repeats(kept)
     present = np.bincount(held[held != EMPTY], minlength=len(weights))
     counts = _count_copies(weights, np.ones_like(present) if recount else present.clip(min=1), bins, held.size)
-    shares = weights / counts
+    plans = [_arrange(weights, held, present, counts, enough)]
+    if recount and (counts > 1).any() and loads(weights, plans[0]).max() > enough:
+        plans += [_arrange(weights, held, present, other, enough) for other in _other_counts(weights, counts, bins)]
+    return min(plans, key=lambda plan: loads(weights, plan).max())
+
+
+def _other_counts(weights: np.ndarray, counts: np.ndarray, bins: int) -> Iterator[np.ndarray]:
+    """Heavy copies of two items must meet in a bin if they are too many. Try fewer of them, or one item in all bins."""
+    total, second, first = counts.sum(), *counts.argsort(kind="stable")[-2:]
+    if counts[first] + counts[second] > bins:
+        if total <= len(counts) * (bins // 2):
+            yield _count_copies(weights, np.ones_like(counts), bins // 2, total)
+        if total >= len(counts) + bins - 1:
+            yield _count_copies(weights, np.where(np.arange(len(counts)) == first, bins, 1), bins, total)
+
+
+def _arrange(
+    weights: np.ndarray, held: np.ndarray, present: np.ndarray, counts: np.ndarray, enough: float
+) -> np.ndarray:
+    held, shares = held.copy(), weights / counts
     for item in np.flatnonzero(present > counts).tolist():
         _remove_copies(held, shares, item, present[item] - counts[item])
     held = _fill(held, shares, (counts - present).clip(min=0))
@@ -40,15 +60,15 @@ def _without_repeats(held: np.ndarray) -> np.ndarray:
     return held
 
 
-def _count_copies(weights: np.ndarray, counts: np.ndarray, bins: int, total: int) -> np.ndarray:
-    """Add or remove copies until there are `total`, keeping the heaviest copy as light as possible."""
+def _count_copies(weights: np.ndarray, counts: np.ndarray, most: int, total: int) -> np.ndarray:
+    """Add or remove copies until there are `total`, with up to `most` of an item, keeping the heaviest copy light."""
     for _ in range(counts.sum() - total):
         counts[np.where(counts > 1, weights / (counts - 1).clip(min=1), np.inf).argmin()] -= 1
-    shares = np.where(counts < bins, weights / counts, -1)
+    shares = np.where(counts < most, weights / counts, -1)
     for _ in range(total - counts.sum()):
         item = shares.argmax()
         counts[item] += 1
-        shares[item] = weights[item] / counts[item] if counts[item] < bins else -1
+        shares[item] = weights[item] / counts[item] if counts[item] < most else -1
     return counts
 
 

@@ -39,6 +39,19 @@ class Dispatched:
     _received: list[int] = field(repr=False)
 
 
+def _counters(count: int, device: torch.device | str | None, group: Group) -> Tensor:
+    if device is None:
+        device = "cuda" if "nccl" in dist.get_backend_config(group) else "cpu"
+    try:
+        with torch.inference_mode(False):  # so that they can be written in any mode
+            counters = torch.zeros(count, dtype=torch.int32, device=device)
+    except (RuntimeError, AssertionError) as error:  # the second is from a torch without CUDA
+        raise ValueError(f"device is {device!r}, which cannot be used: {error}") from None
+    if counters.is_cuda and counters.device.index != torch.cuda.current_device():
+        raise ValueError(f"device is {device!r} but must be the current GPU: call torch.cuda.set_device first")
+    return counters
+
+
 class ExpertParallel:
     """Runs MoE layers whose `physical_experts` slots are split evenly, in order, over the ranks of a process group.
 
@@ -47,7 +60,7 @@ class ExpertParallel:
 
     hidden_size, top_k, dtype: those of the tokens and their routing.
     group: a group of `torch.distributed`, by default the whole world.
-    device: where the tokens are. By default it is the current GPU if the group can use NCCL, and else the CPU.
+    device: where the tokens are, the current GPU or the CPU. By default it is the GPU if the group can use NCCL.
     capacity: the most tokens that one rank sends to one rank. With it, `dispatch` and `combine` never wait for the GPU,
         and a CUDA graph can capture them, but they always send that many rows. Without it, they send only what is used.
     fp8: sends the tokens in e4m3, with a scale for each 128 columns. The results come back in `dtype`.
@@ -74,6 +87,8 @@ class ExpertParallel:
             raise ValueError("this process is not a member of group")
 
         def describe() -> dict[str, Any]:
+            self._most_sent = _counters(self.ranks, device, group)
+            self.device = self._most_sent.device
             check.one_of("dtype", dtype, check.FLOATS)
             check.one_of("fp8", fp8, (True, False))
             check.one_of("backend", backend, ("auto", "reference", "triton"))
@@ -82,14 +97,10 @@ class ExpertParallel:
             self.top_k = check.integer("top_k", top_k, 1, MAX_TOP_K)
             self.dtype, self.fp8 = dtype, bool(fp8)
             shared = "physical_experts", "hidden_size", "top_k", "dtype", "capacity", "fp8"
-            return {name: getattr(self, name) for name in shared}
+            return {name: getattr(self, name) for name in shared} | {"device": self.device.type}
 
         agreed(describe, group)
         self._backend, self._layout = backend, layout_of(self.hidden_size, self.top_k, dtype, self.fp8)
-        device = device or ("cuda" if "nccl" in dist.get_backend_config(group) else "cpu")
-        with torch.inference_mode(False):  # so that it can be written in any mode
-            self._most_sent = torch.zeros(self.ranks, dtype=torch.int32, device=device)
-        self.device = self._most_sent.device
 
     @property
     def local_slots(self) -> slice:
@@ -181,4 +192,4 @@ class ExpertParallel:
         their scales and biases, or a dict of any tensors that have a row for each of its slots. All are overwritten in
         place, so a captured graph goes on using them.
         """
-        return move_experts(experts, old, new, self.physical_experts, self.group)
+        return move_experts(experts, old, new, self.physical_experts, self.device, self.group)

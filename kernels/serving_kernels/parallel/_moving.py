@@ -19,11 +19,16 @@ class Move(NamedTuple):
 
 
 def move_experts(
-    experts: Experts | Mapping[str, Tensor], old: Tensor, new: Tensor, physical_experts: int, group: Group
+    experts: Experts | Mapping[str, Tensor],
+    old: Tensor,
+    new: Tensor,
+    physical_experts: int,
+    device: torch.device,
+    group: Group,
 ) -> int:
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     slots = physical_experts // ranks
-    agreed(lambda: _describe(_tensors_of(experts), {"old": old, "new": new}, slots, physical_experts), group)
+    agreed(lambda: _describe(_tensors_of(experts), {"old": old, "new": new}, slots, physical_experts, device), group)
     if not (moves := _plan(old.tolist(), new.tolist(), slots)):
         return 0
 
@@ -62,11 +67,15 @@ def _tensors_of(experts: Experts | Mapping[str, Tensor]) -> Mapping[str, Tensor]
     return experts
 
 
-def _describe(tensors: Mapping[str, Tensor], maps: dict[str, Tensor], slots: int, total: int) -> dict[str, Any]:
+def _describe(
+    tensors: Mapping[str, Tensor], maps: dict[str, Tensor], slots: int, total: int, device: torch.device
+) -> dict[str, Any]:
     described: dict[str, Any] = {}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is {type(tensor).__name__} but must be a tensor")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} but the ExpertParallel is on {device}")
         if tensor.shape[:1] != (slots,) or not tensor.numel():
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)} but needs a row for each of a rank's {slots} slots"

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..runtime import arguments as check
 from . import _bins
-from .placement import LOAD_DTYPES, Placement, check_table, checked_ranks
+from .placement import LOAD_DTYPES, Placement, check_sizes, check_table, checked_ranks
 
 # A fresh plan stops improving this close to the least load that its busiest rank could have.
 _FRESH_SLACK = 1.0005
@@ -36,6 +36,7 @@ def rebalance(
     if not (is_valid := np.isfinite(loads) & (loads >= 0)).all():
         layer, expert = np.argwhere(~is_valid)[0]
         raise ValueError(f"load[{layer}, {expert}] is {loads[layer, expert]} but must be finite and not negative")
+    loads = np.ldexp(loads, -np.frexp(loads.max(1, keepdims=True))[1])  # to below 1, exactly, so that no sum overflows
     layers, experts = loads.shape
     physical_experts = check.integer("physical_experts", physical_experts, 1)
     if physical_experts < experts:
@@ -52,19 +53,10 @@ def rebalance(
     shape = (nodes, ranks // nodes, physical_experts // ranks)
     plans = [_fresh(row, groups, shape) for row in loads]
     if previous is not None:
-        _check_previous(previous, layers, experts, physical_experts, ranks)
+        check_sizes("previous", previous, layers, experts, physical_experts, ranks)
         olds = previous.to_logical.cpu().numpy().reshape(layers, *shape)
         plans = [_changed(row, groups, old, plan) for row, old, plan in zip(loads, olds, plans, strict=True)]
     return Placement.from_logical(torch.as_tensor(np.stack(plans), device=load.device).flatten(1), ranks)
-
-
-def _check_previous(previous: Placement, *needed: int) -> None:
-    if not isinstance(previous, Placement):
-        raise TypeError(f"previous is {type(previous).__name__} but must be a Placement: see Placement.from_logical")
-    found = (*previous.replica_counts.shape, previous.to_logical.shape[1], previous.ranks)
-    for name, theirs, ours in zip(("layers", "experts", "physical experts", "ranks"), found, needed, strict=True):
-        if theirs != ours:
-            raise ValueError(f"previous has {theirs} {name} but the new plan has {ours}")
 
 
 # Below, a layer's plan is an array [nodes, ranks of a node, slots of a rank] of experts.
@@ -74,7 +66,7 @@ def _fresh(load: np.ndarray, groups: int, shape: tuple[int, int, int]) -> np.nda
     group_load = load.reshape(groups, -1).sum(1)
     homes = _bins.place(group_load, np.full((shape[0], groups // shape[0]), _bins.EMPTY), enough=0)
     least = group_load[homes].sum(1).max() / shape[1]
-    return _on_nodes(load, homes, np.full(shape, _bins.EMPTY), least * _FRESH_SLACK)
+    return _on_nodes(load, homes, np.full(shape, _bins.EMPTY), least * _FRESH_SLACK, recount=True)
 
 
 def _changed(load: np.ndarray, groups: int, old: np.ndarray, fresh: np.ndarray) -> np.ndarray:
@@ -98,7 +90,7 @@ def _groups_by_node(held: np.ndarray, groups: int) -> np.ndarray:
     return _bins.best_matching(shares.repeat(groups // len(held), 0)).reshape(len(held), -1)
 
 
-def _on_nodes(load: np.ndarray, homes: np.ndarray, old: np.ndarray, enough: float, recount: bool = False) -> np.ndarray:
+def _on_nodes(load: np.ndarray, homes: np.ndarray, old: np.ndarray, enough: float, recount: bool) -> np.ndarray:
     """Place the experts of each node's groups, `homes`, on its ranks."""
     members, plans = np.arange(len(load)).reshape(homes.size, -1), []
     for home, before in zip(homes, old, strict=True):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..moe.postprocess import PostProcess
@@ -37,9 +38,9 @@ class Placement:
             layer, expert = (counts == 0).nonzero()[0].tolist()
             raise ValueError(f"to_logical has no slot for expert {expert} of layer {layer}")
 
-        # All the plans that `rebalance` makes for one deployment get the same width, so one can overwrite another.
+        # This has room for the most replicas that `rebalance` ever makes, so any of its plans can be copied in.
         experts = counts.shape[1]
-        width = max(min(ranks, slots - experts + 1), int(counts.max()))
+        width = max(min(ranks + slots // experts, slots - experts + 1), int(counts.max()))
         in_order, places = held.sort(dim=1, stable=True)
         replicas = torch.arange(slots, device=held.device) - (counts.cumsum(1) - counts).gather(1, in_order)
         to_physical = held.new_full((layers, experts * width), -1).scatter_(1, in_order * width + replicas, places)
@@ -47,6 +48,10 @@ class Placement:
 
     def post_process(self, layer: int, **options: Any) -> PostProcess:
         """The `PostProcess` that routes to one layer's slots. It takes its other arguments, such as `load`."""
+        if options.get("shared_experts"):
+            raise ValueError(
+                "a placement has no slots for shared_experts: run them apart, and pass the result as shared"
+            )
         return PostProcess(self.to_logical.shape[1], self.to_physical[layer], self.replica_counts[layer], **options)
 
     def logical_load(self, counters: Tensor) -> Tensor:
@@ -61,14 +66,12 @@ class Placement:
 
     def copy_(self, other: "Placement") -> "Placement":
         """Overwrite this placement with `other`. Its `post_process` results and captured graphs then route anew."""
-        ours, theirs = (
-            f"{each.to_logical.shape[1]} slots on {each.ranks} ranks and a to_physical of {[*each.to_physical.shape]}"
-            for each in (self, other)
-        )
-        if ours != theirs:
-            raise ValueError(f"other has {theirs}, but this placement has {ours}")
-        for name in ("to_logical", "to_physical", "replica_counts"):
-            getattr(self, name).copy_(getattr(other, name))
+        check_sizes("other", other, *self.replica_counts.shape, self.to_logical.shape[1], self.ranks)
+        if (needed := other.to_physical.shape[2]) > (room := self.to_physical.shape[2]):
+            raise ValueError(f"other has room for {needed} replicas of an expert, but this placement only for {room}")
+        self.to_logical.copy_(other.to_logical)
+        self.to_physical.copy_(F.pad(other.to_physical, (0, room - needed), value=-1))
+        self.replica_counts.copy_(other.replica_counts)
         return self
 
 
@@ -80,6 +83,15 @@ def check_table(name: str, table: Tensor, dtypes: tuple[torch.dtype, ...]) -> No
     check.tensor(name, table.contiguous() if isinstance(table, Tensor) else table, dtypes, (2,))
     if not table.numel():
         raise ValueError(f"{name} has shape {list(table.shape)} but must not be empty")
+
+
+def check_sizes(name: str, placement: Placement, *needed: int) -> None:
+    if not isinstance(placement, Placement):
+        raise TypeError(f"{name} is {type(placement).__name__} but must be a Placement: see Placement.from_logical")
+    found = (*placement.replica_counts.shape, placement.to_logical.shape[1], placement.ranks)
+    for what, theirs, ours in zip(("layers", "experts", "physical experts", "ranks"), found, needed, strict=True):
+        if theirs != ours:
+            raise ValueError(f"{name} has {theirs} {what} but must have {ours}")
 
 
 def checked_ranks(ranks: int, physical_experts: int) -> int:

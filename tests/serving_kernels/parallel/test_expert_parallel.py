@@ -210,6 +210,8 @@ def disagrees(rank):
     for change, said in [
         ({"hidden_size": 16}, "hidden_size is 8 on rank 0 but 16 on rank 1"),
         ({"capacity": 4}, "capacity is None on rank 0 but 4 on rank 1"),
+        ({"device": "gpu"}, "device is 'gpu', which cannot be used"),
+        ({"device": "meta"}, "device is cpu on rank 0 but meta on rank 1"),
         ({"fp8": True}, "fp8 is False on rank 0 but True on rank 1"),
         ({"dtype": torch.float16}, "dtype is torch.bfloat16 on rank 0 but torch.float16 on rank 1"),
         ({"physical_experts": 3}, ["on rank 1, ", "^"][rank] + "there are 2 ranks, which does not divide 3"),
@@ -225,6 +227,7 @@ def disagrees(rank):
         ({"experts": {"w": weights.half()}}, r"the tensor w is torch.float32 \[2, 1\] on rank 0 but torch.float16"),
         ({"experts": {"w": torch.ones(4, 1)}}, "needs a row for each of a rank's 2 slots"),
         ({"experts": {"w": torch.ones(1).expand(2, 1)}}, "it is expanded"),
+        ({"experts": {"w": weights.to("meta")}}, "w is on meta but the ExpertParallel is on cpu"),
         ({"new": torch.arange(1, 5)}, "new has expert 4, which no slot holds in old"),
         ({"old": torch.arange(4)[None]}, "must have 1 dimensions"),
     ]:

@@ -66,9 +66,10 @@ def test_any_sizes_and_strides(tokens, width, top_k, ranks, capacity, fp8, dtype
     assert_as_reference({"hidden": hidden, "weights": weights, "ids": ids} | sizes)
 
 
-def test_positions_carry_over_from_one_tile_of_tokens_to_the_next():
+@pytest.mark.parametrize(("tokens", "top_k"), [(131, 1), (259, 17)])
+def test_positions_carry_over_from_one_tile_of_tokens_to_the_next(tokens, top_k):
     with torch.device(DEVICE):
-        assert_as_reference(wb.ops["pack_tokens"].inputs(131, hidden=2, experts=4, top_k=1, ranks=2))
+        assert_as_reference(wb.ops["pack_tokens"].inputs(tokens, hidden=2, experts=32, top_k=top_k, ranks=2))
 
 
 @both_backends

@@ -36,6 +36,20 @@ def test_a_swap_mends_what_greedy_packing_misses():
     assert sk.rebalance(load, 6, 2).rank_load(load).tolist() == [[15, 15]]
 
 
+@pytest.mark.parametrize("unit", [1e308, 1e-320, 0])
+def test_the_unit_of_load_does_not_matter(unit):
+    placement = sk.rebalance(torch.full((1, 8), unit, dtype=torch.float64), 16, 4, groups=4, nodes=2)
+    assert placement.replica_counts.tolist() == [[2] * 8]
+
+
+def test_a_plan_with_more_replicas_than_ranks_can_be_replaced_in_place():
+    theirs = sk.Placement.from_logical(torch.tensor([[0, 0, 0, 0, 0, 0, 1, 2, 3, 4]]), 2)
+    ours = sk.rebalance(torch.ones(1, 5), 10, 2, previous=theirs)
+    with pytest.raises(ValueError, match="other has room for 6 replicas of an expert, but this placement only for 4"):
+        ours.copy_(theirs)
+    assert theirs.copy_(ours).to_physical[0, 0].tolist() == [0, 5, -1, -1, -1, -1]
+
+
 def test_the_published_example_is_no_worse():
     load, theirs = torch.tensor(EXAMPLE_LOAD), sk.Placement.from_logical(torch.tensor(EXAMPLE_PLAN), 8)
     assert (busiest(sk.rebalance(load, 16, 8, groups=4, nodes=2), load) <= busiest(theirs, load)).all()
@@ -94,6 +108,12 @@ def test_every_plan_keeps_the_rules(data):
     assert placement.to_physical.shape == fresh.to_physical.shape
     assert placement.rank_load(load).max() <= 1.020001 * fresh.rank_load(load).max()
 
+    if previous is not None:
+        assert torch.equal(
+            previous.copy_(placement).to_physical[..., : fresh.to_physical.shape[2]], placement.to_physical
+        )
+        assert torch.equal((previous.to_physical >= 0).sum(2), previous.replica_counts)
+
     is_grouped = groups % nodes == 0
     for rank in placement.to_logical.view(ranks, -1):
         assert len(rank.unique()) == min(per_rank, experts // nodes if is_grouped else experts)
@@ -127,11 +147,15 @@ ONES = torch.ones(2, 6)
         (lambda: sk.rebalance(ONES, 7, 2), "2 ranks, which does not divide 7"),
         (lambda: sk.rebalance(ONES, 6, 2, groups=4), "groups is 4, which does not divide 6 experts"),
         (lambda: sk.rebalance(ONES, 6, 2, nodes=3), "nodes is 3, which does not divide 2 ranks"),
-        (lambda: sk.rebalance(ONES, 6, 2, previous=sk.rebalance(ONES, 6, 3)), "previous has 3 ranks but the new"),
+        (lambda: sk.rebalance(ONES, 6, 2, previous=sk.rebalance(ONES, 6, 3)), "previous has 3 ranks but must have 2"),
         (lambda: sk.rebalance(ONES, 6, 2, previous=ONES), "see Placement.from_logical"),
         (lambda: sk.rebalance(ONES, 8, 2).logical_load(ONES), r"counters has shape \[2, 6\] but the placement needs"),
-        (lambda: sk.rebalance(ONES, 8, 2).copy_(sk.rebalance(ONES, 6, 2)), "other has 6 slots on 2 ranks"),
+        (
+            lambda: sk.rebalance(ONES, 8, 2).copy_(sk.rebalance(ONES, 6, 2)),
+            "other has 6 physical experts but must have 8",
+        ),
         (lambda: sk.Placement.from_logical(torch.tensor([[0, 2, 2]]), 1), "no slot for expert 1 of layer 0"),
+        (lambda: sk.rebalance(ONES, 6, 2).post_process(0, shared_experts=1), "no slots for shared_experts"),
         (lambda: sk.Placement.from_logical(torch.tensor([[0, -1]]), 1), "ids from -1 to 0"),
     ],
 )
