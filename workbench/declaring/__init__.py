@@ -29,5 +29,5 @@ from ._inputs import (
 )
 from ._op import Impl, Inputs, Op, Unsupported, compiled_afresh, only_impl, op, resolve, with_space
 from ._op_folders import DECLARATION, find_op_folder, load_op_folder, op_folder_of, shadowed_module
-from ._origins import is_installed
+from ._origins import is_installed, source_text
 from ._step_hashes import portable_fingerprint

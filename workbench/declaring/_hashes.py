@@ -23,12 +23,13 @@ from serving_kernels.tooling import Backends
 
 from ..common import bits
 from ._op import Impl, Op
-from ._origins import is_installed, syntax_of
+from ._origins import is_installed, nodes_of, parsed, syntax_of
 
 STAMPS = Path(__file__).parents[1] / "stamps.json"
 # Our own packages are hashed by name only, like libraries, except for the modules that determine inputs or launches.
 _WORKBENCH_SOURCE = ("workbench.builtin_ops.", "workbench.model_shapes._presets.")
 _RUNTIME_SOURCE = ("_kernels.", "._launchers.", ".sizes.")
+_SEPARATOR = "\0"
 
 
 def fingerprint(*roots: Any) -> str:
@@ -94,7 +95,7 @@ def specification_of(op: Op) -> tuple[Any, ...]:
 
 
 def digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+    return hashlib.sha256(_SEPARATOR.join(parts).encode()).hexdigest()
 
 
 class Walk:
@@ -188,7 +189,7 @@ class Walk:
                 yield value.fn.__name__
             else:
                 yield from self.parts(getattr(value, "do_not_specialize", None))
-                yield from self._function_parts(value.fn, ast.parse(value.src))
+                yield from self._function_parts(value.fn, parsed(value.src))
         elif hasattr(value, "fn"):  # triton.autotune or triton.heuristics
             configs = list(map(str, getattr(value, "configs", [])))
             if not self._whole_configs:  # only newer Tritons print this
@@ -208,7 +209,7 @@ class Walk:
         if "<" not in own_name and "@pytest_ar" not in function.__globals__:  # pytest rewrites asserts
             self.loaded[home, own_name] = bytecode
         yield bytecode if self._exact or tree is None else ""
-        yield from _syntax(tree)
+        yield _syntax_text(tree)
         yield from self.parts([function.__defaults__, function.__kwdefaults__])
         for cell in function.__closure__ or ():
             yield from self.parts(_contents(cell))
@@ -223,10 +224,10 @@ class Walk:
 
     def _imported(self, function: types.FunctionType, tree: ast.AST | None) -> Iterator[types.ModuleType]:
         """The user's own modules that the function's body imports."""
-        for node in ast.walk(tree) if tree else ():
+        for node in nodes_of(tree, ast.Import, ast.ImportFrom):
             if isinstance(node, ast.Import):
                 yield from filter(None, (self._own_module(alias.name, function) for alias in node.names))
-            elif isinstance(node, ast.ImportFrom):
+            else:
                 base = "." * node.level + (node.module or "")
                 yield from filter(None, [package := self._own_module(base, function)])
                 for alias in node.names:
@@ -271,7 +272,7 @@ def _is_user_defined(name: str, member: Any) -> bool:
 def _mutated_globals(tree: ast.AST | None) -> set[str]:
     """The globals that the function itself fills, such as a cache of workspaces. They are state, not source."""
     names = set()
-    for node in ast.walk(tree) if tree else ():
+    for node in nodes_of(tree, ast.Subscript, ast.Attribute, ast.Global):
         stores = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
         if stores or (isinstance(node, ast.Attribute) and node.attr in ("setdefault", "append")):
             names.add(getattr(getattr(node, "value", None), "id", ""))
@@ -298,8 +299,14 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _global_names(code: types.CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+@functools.lru_cache(4096)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+@functools.lru_cache(1024)
+def _syntax_text(tree: ast.AST | None) -> str:
+    return _SEPARATOR.join(_syntax(tree))
 
 
 def _syntax(node: Any) -> Iterator[str]:

@@ -11,7 +11,7 @@ import torch
 
 from serving_kernels.runtime import CudaKernel
 
-from ..declaring import Impl, Op, is_installed
+from ..declaring import Impl, Op, is_installed, source_text
 
 _TOOLING = ("workbench.declaring.", "workbench.recorded_calls.", "serving_kernels.runtime.")
 
@@ -104,6 +104,6 @@ def _source(part: Any) -> str:
     if not isinstance(part, types.FunctionType):
         return part if isinstance(part, str) else part.source
     try:
-        return textwrap.dedent(inspect.getsource(part.__code__))
+        return textwrap.dedent(source_text(part.__code__))
     except OSError:
         return f"# The source of {part.__name__} is not available."

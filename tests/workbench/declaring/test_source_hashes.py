@@ -165,6 +165,13 @@ def test_a_helper_that_a_launcher_imports_is_hashed_and_must_match_its_file(help
     assert wb.check(scaled, isolate=True).passed
 
 
+def test_a_file_that_is_edited_is_read_again_even_if_the_bytecode_stays_the_same(helpers):
+    before = fingerprint(helpers.scale)
+    path = Path(helpers.__file__)
+    path.write_text(path.read_text().replace("def scale(x)", "def scale(x: float)"))
+    assert fingerprint(importlib.reload(helpers).scale) != before
+
+
 def test_hashing_does_not_replace_a_function_with_the_submodule_of_its_name(tmp_path, monkeypatch):
     (tmp_path / "shadowing").mkdir()
     (tmp_path / "shadowing" / "__init__.py").write_text("def size():\n    return 4\n")
