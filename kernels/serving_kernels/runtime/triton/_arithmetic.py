@@ -5,38 +5,58 @@ those integers, and its conversions truncate or mishandle subnormals and non-fin
 gives a comparison's result the type of its operands, which breaks a mask such as `inside & (row == 0)`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle, _get_np_dtype
 
-_STORED_AS_BITS: dict[str, Any] = {
-    "bf16": ml_dtypes.bfloat16,
-    "fp8e4nv": ml_dtypes.float8_e4m3fn,
-    "fp8e5": ml_dtypes.float8_e5m2,
-    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
-    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
+# With their names in ml_dtypes.
+_STORED_AS_BITS = {
+    "bf16": "bfloat16",
+    "fp8e4nv": "float8_e4m3fn",
+    "fp8e5": "float8_e5m2",
+    "fp8e4b8": "float8_e4m3fnuz",
+    "fp8e5b16": "float8_e5m2fnuz",
 }
+_scalar_storage = functools.cache(_get_np_dtype)  # Triton builds its whole table of dtypes on every call
+
+
+def _storage(kind: Any) -> np.dtype:
+    scalar = kind.scalar
+    return _scalar_storage(tl.uint64 if scalar.is_ptr() else scalar)
+
+
+@functools.cache
+def _ml_dtypes() -> Any:
+    import ml_dtypes  # slow to import
+
+    return ml_dtypes
+
+
+def _numpy_type(kind: Any) -> Any:
+    """The type that computes like `kind`, and does not just hold its bits."""
+    return getattr(_ml_dtypes(), _STORED_AS_BITS[kind.name]) if kind.name in _STORED_AS_BITS else _storage(kind)
 
 
 def widened(value: Any) -> Any:
     """A block of bf16 or fp8 as fp32. Anything else is returned as it is."""
-    if not isinstance(value, TensorHandle) or (kind := _STORED_AS_BITS.get(value.dtype.scalar.name)) is None:
+    if not isinstance(value, TensorHandle) or value.dtype.scalar.name not in _STORED_AS_BITS:
         return value
-    return TensorHandle(value.data.view(kind).astype(np.float32), tl.float32)
+    return TensorHandle(value.data.view(_numpy_type(value.dtype.scalar)).astype(np.float32), tl.float32)
 
 
 def converted(values: np.ndarray, target: Any, toward_zero: bool = False) -> Any:
     """Convert as PTX's `cvt` does: to nearest even by default, and saturating where the target is fp8 or an integer."""
-    storage = _get_np_dtype(target)
+    storage = _storage(target)
     if target.is_int() and values.dtype.kind == "f" and target != tl.int1:
         return TensorHandle(_saturated(values, storage), target)
-    kind = _STORED_AS_BITS.get(target.name, storage)
+    kind = _numpy_type(target)
     if target.is_fp8():
-        largest = float(ml_dtypes.finfo(kind).max)
+        largest = float(_ml_dtypes().finfo(kind).max)
         values = np.clip(values.astype(np.float32), -largest, largest)
     result = values.astype(kind)
     if toward_zero:
@@ -85,7 +105,7 @@ _WRONG_IN_OLD_TRITON = {
     "create_maxnumf": lambda builder, x, y: builder.binary_op(x, y, np.fmax),
     "create_minnumf": lambda builder, x, y: builder.binary_op(x, y, np.fmin),
     "create_umulhi": _umulhi,
-    "get_all_ones_value": lambda builder, kind: TensorHandle(~np.zeros(1, _get_np_dtype(kind)), kind.scalar),
+    "get_all_ones_value": lambda builder, kind: TensorHandle(~np.zeros(1, _storage(kind)), kind.scalar),
 }
 
 
@@ -151,5 +171,6 @@ def apply_patches(patches: Any) -> None:
     for name, method in replaced.items():
         patches.set_attr(builder, name, method)
     patches.set_attr(builder, "get_bf16", lambda _, value: converted(np.array([value], np.float32), tl.bfloat16))
+    patches.set_attr(interpreter, "_get_np_dtype", _storage)
     for operations in (ReduceOps, ScanOps):
         patches.set_attr(operations, "apply_impl", _reduce_or_scan(operations.apply_impl))

@@ -159,6 +159,9 @@ def _interpreted_language() -> Iterator[Any]:
             patches.set_attr(JITFunction, "__get__", _bind_helper)
             # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 rejects.
             patches.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+            # Triton repeats each integer operation in 64 bits, for an assertion that it makes only in debug mode.
+            options = (builder := interpreter.interpreter_builder).options
+            patches.set_attr(builder, "options", dataclasses.replace(options, sanitize_overflow=options.debug))
             _arithmetic.apply_patches(patches)
             _libdevice.apply_patches(patches)
             modules = [change for change in patches._changes if isinstance(change[0], types.ModuleType)]
