@@ -1,6 +1,8 @@
 """What is recorded of the built-in ops, and whether it was measured on the code that ships. Needs no GPU."""
 
+import functools
 import json
+from pathlib import Path
 from typing import Any
 
 import workbench as wb
@@ -31,13 +33,23 @@ def _table(op: wb.Op) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {"entries": [], "runs": {}}
 
 
+@functools.cache
+def _loaded(path: Path, content: bytes) -> list[Any]:
+    """`content` is in the cache's key, because `make regenerate` rewrites the files as it goes."""
+    return wb.load(path)
+
+
+def _results(name: str) -> list[Any]:
+    return _loaded(RECORDED / name, (RECORDED / name).read_bytes())
+
+
 def _sweeps(op: wb.Op) -> list[wb.Sweep]:
-    path = RECORDED / f"sweep_{op.name}.json"
-    return wb.load(path) if path.exists() else []
+    name = f"sweep_{op.name}.json"
+    return _results(name) if (RECORDED / name).exists() else []
 
 
 def _benches(op: wb.Op) -> list[wb.Bench]:
-    return [b for name in ("bench.json", "other_data.json") for b in wb.load(RECORDED / name) if b.op == op.name]
+    return [b for name in ("bench.json", "other_data.json") for b in _results(name) if b.op == op.name]
 
 
 def matches(op: wb.Op) -> bool:

@@ -1,5 +1,6 @@
 """Recordings: results from a GPU that are shown on a machine without one, if the source is exactly what was timed."""
 
+import json
 import os
 import re
 import warnings
@@ -17,6 +18,8 @@ from ..tuning import Sweep
 from ._files import KINDS, load
 
 Comparison = TypeVar("Comparison", GraphComparison, GenerationComparison)
+
+_SHIPPED = Path(__file__).parents[1] / "recorded"
 
 
 def record(result: Bench | Sweep, impls: Sequence[Impl], cases: list[Case]) -> None:
@@ -39,14 +42,16 @@ def _record(result: Savable, stem: str, *subject: Any) -> None:
 
 def _recordings(kind: type[Any], **fields: Any) -> Iterator[Any]:
     """Yield the recordings of this type that have these field values."""
-    for folder in (Path("recorded"), Path(__file__).parents[1] / "recorded"):
-        for path in sorted(folder.glob("*.json")):
-            try:
-                results = load(path)
-            except (ValueError, OSError) as error:
-                warnings.warn(f"skipping a recording: {error}", stacklevel=2)
-                continue
-            yield from (r for r in results if type(r) is kind and r.machine.card and fields.items() <= vars(r).items())
+    # Loading all the shipped files is slow, and one that never mentions the subject has nothing on it.
+    subject = json.dumps(fields.get("op", fields.get("name"))).encode()
+    shipped = [path for path in sorted(_SHIPPED.glob("*.json")) if subject in path.read_bytes()]
+    for path in [*sorted(Path("recorded").glob("*.json")), *shipped]:
+        try:
+            results = load(path)
+        except (ValueError, OSError) as error:
+            warnings.warn(f"skipping a recording: {error}", stacklevel=2)
+            continue
+        yield from (r for r in results if type(r) is kind and r.machine.card and fields.items() <= vars(r).items())
 
 
 def recorded_bench(impls: Sequence[Impl], cases: list[Case], cache: str, chain: bool) -> Bench | None:
