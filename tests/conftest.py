@@ -44,7 +44,7 @@ def _quick_workers(_own_folders):
     With a GPU, the fork server is left as users have it, since an import that started CUDA there would break them all.
     """
     if not torch.cuda.is_available():
-        forkserver.set_forkserver_preload(["workbench.isolation._preload", "torch._dynamo"])
+        forkserver.set_forkserver_preload(["workbench.isolation._preload", "torch._dynamo", "ml_dtypes"])
         forkserver.ensure_running()
 
 
