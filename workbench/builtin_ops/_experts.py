@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import serving_kernels as sk
-from serving_kernels.moe.experts import FP8, SCALE_BLOCK
+from serving_kernels.moe.experts import FP8, GROUP_SIZES, PACKED_FORMATS, SCALE_BLOCK
 from serving_kernels.moe.experts.reference import activate
+from serving_kernels.tooling import arguments as check
 from serving_kernels.tooling import cdiv
 
 from ..common import tensors_in
@@ -24,25 +26,59 @@ _HOPPERS = ("NVIDIA H200", "NVIDIA H100 80GB HBM3")
 
 
 def random_experts(
-    count: int, hidden: int, intermediate: int, format: str, dtype: torch.dtype, activation: str = "silu"
+    count: int,
+    hidden: int,
+    intermediate: int,
+    format: str,
+    dtype: torch.dtype,
+    activation: str = "silu",
+    group_size: int = 128,
+    zero_points: bool = False,
 ) -> sk.Experts:
-    """`format` is "16-bit" or "fp8". With the activation "gpt_oss" there are biases, and the rows are interleaved."""
-    if format not in ("16-bit", "fp8"):
-        raise ValueError(f"format is {format!r} but must be '16-bit' or 'fp8'")
+    """With the activation "gpt_oss" there are biases, and the rows are interleaved unless they have 4 bits.
+
+    `group_size` and `zero_points` apply to the format "int4", whose scales have the type `dtype`.
+    """
+    check.one_of("format", format, ("16-bit", "fp8", *PACKED_FORMATS))
     is_gpt_oss = activation == "gpt_oss"
-    tensors: dict[str, Tensor] = {}
+    fields: dict[str, Any] = {"interleaved": is_gpt_oss}
+    if format == "mxfp4":
+        fields = {"packing": format, "group_size": (group_size := 32)}
+    elif format == "int4":
+        check.one_of("group_size", group_size, GROUP_SIZES)
+        fields = {"packing": "int4_fp16" if dtype == torch.float16 else "int4_bf16", "group_size": group_size}
     for name, rows, columns in (("gate_up", 2 * intermediate, hidden), ("down", hidden, intermediate)):
         # Each product keeps the size of its input. gpt-oss's first is larger, so that some values reach its limit.
         size = (4 if is_gpt_oss and name == "gate_up" else 1) * columns**-0.5
-        values = torch.randn(count, rows, columns, dtype=dtype)
-        if format == "fp8":
+        if format in PACKED_FORMATS:
+            groups = columns // group_size
+            fields[name] = _random_words(count, rows, columns // 8)
+            fields[f"{name}_scale"] = _random_scale_words(count, groups, rows, size, format, dtype)
+            if zero_points and format == "int4":
+                fields[f"{name}_zero"] = _random_words(count, cdiv(groups, 8), rows)
+        elif format == "fp8":
+            values = torch.randn(count, rows, columns, dtype=dtype)
             scales = 0.5 + torch.rand(count, cdiv(rows, SCALE_BLOCK), cdiv(columns, SCALE_BLOCK))
-            tensors |= {name: values.mul_(64).clamp_(-448, 448).to(FP8), f"{name}_scale": scales * size / 64}
+            fields |= {name: values.mul_(64).clamp_(-448, 448).to(FP8), f"{name}_scale": scales * size / 64}
         else:
-            tensors[name] = values.mul_(size)
+            fields[name] = torch.randn(count, rows, columns, dtype=dtype).mul_(size)
         if is_gpt_oss:
-            tensors[f"{name}_bias"] = torch.randn(count, rows, dtype=dtype)
-    return sk.Experts(**tensors, activation=activation, interleaved=is_gpt_oss)
+            fields[f"{name}_bias"] = torch.randn(count, rows, dtype=dtype)
+    return sk.Experts(**fields, activation=activation)
+
+
+def _random_words(*shape: int) -> Tensor:
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def _random_scale_words(count: int, groups: int, rows: int, size: float, format: str, dtype: torch.dtype) -> Tensor:
+    """Scales that give random codes a deviation of about `size`. Unscaled, it is about 3 in MXFP4 and 5 in int4."""
+    if format == "mxfp4":
+        exponent = 127 + round(math.log2(size / 3))
+        scales = torch.randint(exponent - 1, exponent + 2, (count, cdiv(groups, 4), rows, 4), dtype=torch.uint8)
+    else:
+        scales = ((0.5 + torch.rand(count, cdiv(groups, 2), rows, 2)) * size / 5).to(dtype)
+    return scales.view(torch.int32)[..., 0]
 
 
 def _present(experts: sk.Experts, ids: Tensor) -> Tensor:
@@ -82,6 +118,8 @@ def sglang_experts(hidden: Tensor, experts: sk.Experts, weights: Tensor, ids: Te
     is_plain = experts.gate_up_bias is None and experts.down_bias is None and not experts.interleaved
     if not is_plain or shared is not None or experts.activation != "silu":
         raise Unsupported("it is timed with SiLU alone, and no bias or shared expert")
+    if experts.packing is not None:
+        raise Unsupported("it is timed with 16-bit and fp8 weights alone")
     is_fp8, tables = experts.gate_up_scale is not None, _sglang_tables()
     device = _device_with_table(experts.num_experts, experts.intermediate_size, is_fp8)
     with mock.patch.object(tables, "get_device_name", functools.partial(str, device)):

@@ -6,6 +6,7 @@ from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..postprocess import MAX_SHARED_EXPERTS, MAX_SLOTS
+from ._packed_layout import GROUP_SIZES, INT4, MXFP4, PACKED_FORMATS
 from ._types import (
     ACTIVATIONS,
     FP8,
@@ -21,12 +22,18 @@ from ._types import (
 MAX_TOP_K = MAX_SLOTS + MAX_SHARED_EXPERTS  # the most columns that the router gives
 
 
+def _format(experts: Experts) -> str:
+    if experts.packing is not None:
+        return MXFP4 if experts.packing == MXFP4 else INT4
+    return "fp8" if experts.gate_up.dtype == FP8 else "16-bit"
+
+
 def table_case(
     hidden: Tensor, experts: Experts, weights: Tensor, ids: Tensor, shared: Tensor | None, out: Tensor
 ) -> dict[str, Value]:
     tokens = next_power_of_2(hidden.shape[0])
     return {
-        "format": "16-bit" if experts.gate_up_scale is None else "fp8",
+        "format": _format(experts),
         "intermediate": experts.intermediate_size,
         "hidden": experts.hidden_size,
         # The best tiles follow from this, whichever numbers of experts and tokens it comes from.
@@ -51,7 +58,8 @@ def fused_experts(
     """Run each row of `hidden` [tokens, H] through its experts, and return the weighted sum [tokens, H].
 
     `weights` and `ids` are [tokens, top_k]. A slot whose id is outside [0, E) is skipped, and its weight may be NaN.
-    With fp8 experts, the input of each product is quantised per token and 128 columns.
+    With fp8 experts, the input of each product is quantised per token and 128 columns. With 4-bit experts, each weight
+    is rounded to the dtype of `hidden` as it is loaded.
 
     The slots are added in order in fp32, and then `shared` [tokens, H] is added, so a call always gives the same bits.
     `out` receives the result. It may be `hidden` or `shared` itself, but otherwise must share no memory with an input.

@@ -10,6 +10,8 @@ from ...runtime.overlap import Overlap, overlap
 from ...runtime.sizes import cdiv
 from ...runtime.target import capability
 from ..align import MAX_EXPERTS
+from ._packed_layout import GROUP_SIZES, MXFP4, SCALE_DTYPES
+from ._repacking import Stored, repack
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss")
 GPT_OSS_ALPHA, GPT_OSS_LIMIT = 1.702, 7.0
@@ -34,6 +36,8 @@ class Experts:
     gate_up_bias, down_bias: [E, 2I] and [E, H]. The second is added before the routing weight is applied.
     activation: "silu", "gelu" or "gelu_tanh" for `activation(gate) * up`, or "gpt_oss" for that model's clamped one.
     interleaved: True if the rows of `gate_up` and its bias alternate between gate and up, as in gpt-oss's checkpoints.
+    packing, group_size, gate_up_zero, down_zero: describe 4-bit weights, and are set by `from_packed`. The weights,
+        scales and zero points are then int32 words in an internal layout, still with the expert as first dimension.
     """
 
     gate_up: Tensor
@@ -45,13 +49,52 @@ class Experts:
     down_bias: Tensor | None = None
     activation: str = "silu"
     interleaved: bool = False
+    packing: str | None = None
+    group_size: int = 0
+    gate_up_zero: Tensor | None = None
+    down_zero: Tensor | None = None
+
+    @classmethod
+    def from_packed(
+        cls,
+        format: str,
+        *,
+        down: Stored,
+        gate: Stored | None = None,
+        up: Stored | None = None,
+        gate_up: Stored | None = None,
+        checkpoint_format: str | None = None,
+        activation: str | None = None,
+        interleaved: bool | None = None,
+        device: torch.device | str | None = None,
+    ) -> "Experts":
+        """Repack a checkpoint's 4-bit experts, one matrix at a time. The result shares no memory with them.
+
+        format: "gptq", "awq", "compressed-tensors" or "mxfp4". The group size is read from the shapes.
+        gate, up, down: for each expert, a dict of that matrix's tensors under the checkpoint's names, such as
+            "qweight", "scales" and "qzeros". One dict of tensors that are stacked over the experts works too.
+        gate_up: in place of `gate` and `up`, for a checkpoint that stores them as one matrix.
+        checkpoint_format: for "gptq", the value in the checkpoint's config. "gptq", the default, stores each zero
+            point minus one, and "gptq_v2" stores it as it is.
+        activation: by default "gpt_oss" for "mxfp4", and otherwise "silu".
+        interleaved: whether the rows of `gate_up` alternate between gate and up. By default, only for "mxfp4".
+        device: where the result is put. By default, where the first expert's weights are.
+        """
+        if activation is None:
+            activation = "gpt_oss" if format == MXFP4 else "silu"
+        check.one_of("activation", activation, ACTIVATIONS)
+        matrices = {"gate": gate, "up": up, "gate_up": gate_up, "down": down}
+        return cls(**repack(format, matrices, checkpoint_format, interleaved, device), activation=activation)
 
     def __post_init__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
             return  # the torch op rebuilds this object from its fields, and checks it then
         check.one_of("activation", self.activation, ACTIVATIONS)
         check.one_of("interleaved", self.interleaved, (True, False))
-        check.tensor("gate_up", self.gate_up, (*_HALVES, FP8), (3,))
+        check.one_of("packing", self.packing, (None, *SCALE_DTYPES))
+        if self.packing is None:
+            _check_not_packed(self)
+        check.tensor("gate_up", self.gate_up, (torch.int32,) if self.packing else (*_HALVES, FP8), (3,))
         check.tensor("down", self.down, (self.gate_up.dtype,), (3,), self.gate_up.device)
         count, rows, hidden = shape = list(self.gate_up.shape)
         if not 1 <= count <= MAX_EXPERTS:
@@ -60,9 +103,14 @@ class Experts:
             raise ValueError(
                 f"gate_up has shape {shape} but must be [experts, 2 * intermediate, hidden], and not empty"
             )
-        _check_shape("down", self.down, [count, hidden, rows // 2], f"gate_up is {shape}")
-        _check_scale_and_bias("gate_up", self.gate_up, self.gate_up_scale, self.gate_up_bias)
-        _check_scale_and_bias("down", self.down, self.down_scale, self.down_bias)
+        if self.packing:
+            _check_packed(self, self.packing)
+        else:
+            _check_shape("down", self.down, [count, hidden, rows // 2], f"gate_up is {shape}")
+            _check_scale("gate_up", self.gate_up, self.gate_up_scale)
+            _check_scale("down", self.down, self.down_scale)
+        _check_bias("gate_up", self.gate_up, self.gate_up_bias)
+        _check_bias("down", self.down, self.down_bias)
 
     @property
     def num_experts(self) -> int:
@@ -77,7 +125,7 @@ class Experts:
     @property
     def intermediate_size(self) -> int:
         """I."""
-        return self.down.shape[2]
+        return self.gate_up.shape[1] // 2
 
 
 def _check_shape(name: str, tensor: Tensor, shape: list[int], reason: str) -> None:
@@ -85,7 +133,7 @@ def _check_shape(name: str, tensor: Tensor, shape: list[int], reason: str) -> No
         raise ValueError(f"{name} has shape {list(tensor.shape)} but must have {shape}, since {reason}")
 
 
-def _check_scale_and_bias(name: str, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
+def _check_scale(name: str, weight: Tensor, scale: Tensor | None) -> None:
     count, rows, columns = shape = list(weight.shape)
     if weight.dtype == FP8 and scale is None:
         raise ValueError(f"{name} is {FP8}, so {name}_scale is needed")
@@ -95,14 +143,45 @@ def _check_scale_and_bias(name: str, weight: Tensor, scale: Tensor | None, bias:
         check.tensor(f"{name}_scale", scale, (torch.float32,), (3,), weight.device)
         blocks = [count, cdiv(rows, SCALE_BLOCK), cdiv(columns, SCALE_BLOCK)]
         _check_shape(f"{name}_scale", scale, blocks, f"{name} is {shape} and a block is {SCALE_BLOCK} x {SCALE_BLOCK}")
+
+
+def _check_bias(name: str, weight: Tensor, bias: Tensor | None) -> None:
     if bias is not None:
         check.tensor(f"{name}_bias", bias, check.FLOATS, (2,), weight.device)
-        _check_shape(f"{name}_bias", bias, [count, rows], f"{name} is {shape}")
+        _check_shape(f"{name}_bias", bias, list(weight.shape[:2]), f"{name} is {list(weight.shape)}")
+
+
+def _check_not_packed(experts: Experts) -> None:
+    advice = "4-bit weights must go through Experts.from_packed"
+    if (dtype := getattr(experts.gate_up, "dtype", None)) in (torch.int32, torch.uint8):
+        raise TypeError(f"gate_up is {dtype} but must be bf16, fp16 or {FP8}: {advice}")
+    if experts.group_size or experts.gate_up_zero is not None or experts.down_zero is not None:
+        raise ValueError(f"group_size, gate_up_zero or down_zero is given, but packing is None: {advice}")
+
+
+def _check_packed(experts: Experts, packing: str) -> None:
+    check.one_of("group_size", experts.group_size, GROUP_SIZES)
+    if experts.interleaved:
+        raise ValueError("interleaved is True but must be False for 4-bit weights, whose rows from_packed has sorted")
+    count, rows, words = shape = list(experts.gate_up.shape)
+    hidden, intermediate, group = 8 * words, rows // 2, experts.group_size
+    if hidden % group or intermediate % group:
+        raise ValueError(f"group_size is {group} but must divide the sizes {hidden} and {intermediate}")
+    _check_shape("down", experts.down, [count, hidden, intermediate // 8], f"gate_up is {shape}")
+    for name, outputs, depth in (("gate_up", rows, hidden), ("down", hidden, intermediate)):
+        for field, bits in ((f"{name}_scale", 8 * SCALE_DTYPES[packing].itemsize), (f"{name}_zero", 4)):
+            if (tensor := getattr(experts, field)) is None and field.endswith("_zero"):
+                continue
+            if packing == MXFP4 and field.endswith("_zero"):
+                raise ValueError(f"{field} is given, but MXFP4 has no zero points")
+            check.tensor(field, tensor, (torch.int32,), (3,), experts.gate_up.device)
+            reason = f"gate_up is {shape} and a group of {group} takes {bits} bits"
+            _check_shape(field, tensor, [count, cdiv(depth // group * bits, 32), outputs], reason)
 
 
 def check_hidden(hidden: Tensor, experts: Experts) -> None:
     check.tensor("hidden", hidden, _HALVES, (2,))
-    if experts.gate_up.dtype not in (FP8, hidden.dtype):
+    if experts.packing is None and experts.gate_up.dtype not in (FP8, hidden.dtype):
         raise TypeError(f"hidden is {hidden.dtype} but the experts' weights are {experts.gate_up.dtype}")
     if hidden.shape[1] != experts.hidden_size:
         raise ValueError(f"hidden has {hidden.shape[1]} columns but the experts' hidden size is {experts.hidden_size}")

@@ -1,6 +1,6 @@
 """One tile of a product of gathered rows and one expert's matrix, in Triton. Every product of the layer uses it.
 
-Only `Matrix` and `_load_weights` know how weights are stored.
+Only `Matrix` and `_load_weights`, with `load_packed` for 4 bits, know how weights are stored.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...runtime.sizes import cdiv
 from ...runtime.target import capability
+from ._packed_kernels import load_packed
 from .value_kernels import SCALE_BLOCK, quantize
 
 # The shared memory that a pipeline may take, by compute capability. It leaves room for the scales and the epilogue.
@@ -33,12 +34,18 @@ class Product(NamedTuple):
     interleaved: bool = False
     fp8: bool = False
     biased: bool = False
+    # The rest describes 4-bit weights, if there is a `group_size`.
+    group_size: int = 0
+    packing: str = ""
+    zero_points: bool = False
+    row_words: int = 0  # the row stride: Triton cannot tell that an argument such as gpt-oss's 360 is 16-byte aligned
 
 
 def fitted(product: Product, x: Tensor) -> Product:
     """The product with no more stages than it has steps to overlap, or than fit on the GPU that holds its input `x`."""
-    weight_bytes = (1 + product.gated) * product.block_n * (1 if product.fp8 else 2)
-    stage_bytes = (weight_bytes + product.block_m * x.itemsize) * product.block_k
+    weights = (1 + product.gated) * product.block_n * product.block_k
+    bits = 6 if product.group_size else 8 if product.fp8 else 16  # with the scales and zero points, at most
+    stage_bytes = weights * bits // 8 + product.block_m * product.block_k * x.itemsize
     room = _PIPELINE_KIB.get(capability(x.device), _SMALL_PIPELINE_KIB) * 1024 // stage_bytes
     steps = cdiv(product.depth, product.block_k * product.splits)
     return product._replace(stages=max(1, min(product.stages, room, steps + 1)))
@@ -55,13 +62,20 @@ class Matrix(NamedTuple):
     scale_row_stride: int
     bias: Tensor
     bias_stride: int
+    zeros: Tensor
+    zero_expert_stride: int
+    zero_row_stride: int
 
 
-def matrix_of(values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
+def matrix_of(
+    values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None, zeros: Tensor | None = None
+) -> Matrix:
     # A tuple argument cannot carry None through a helper, so `values` stands in for an absent tensor.
-    scales, bias = values if scales is None else scales, values if bias is None else bias
-    strides, scale_strides = values.stride(), scales.stride()
-    return Matrix(values, strides[0], strides[1], scales, scale_strides[0], scale_strides[1], bias, bias.stride(0))
+    scales, bias, zeros = (values if tensor is None else tensor for tensor in (scales, bias, zeros))
+    return Matrix(
+        values, values.stride(0), values.stride(1), scales, scales.stride(0), scales.stride(1), bias, bias.stride(0),
+        zeros, zeros.stride(0), zeros.stride(1),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -71,20 +85,24 @@ def _weight_rows(outputs, UP: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def _tile_outputs(tile, P: tl.constexpr):
-    """Outputs past the end repeat the last one, so that loads need no mask for them. They are never stored."""
+    """Outputs past the end repeat earlier ones, so that loads need no mask for them. They are never stored."""
     outputs = tile * P.block_n + tl.arange(0, P.block_n)
     if P.outputs % P.block_n:
-        outputs = tl.minimum(outputs, P.outputs - 1)
+        # The scales of 4-bit weights run along the outputs, and a remainder keeps their loads wide.
+        outputs = outputs % P.outputs if P.group_size else tl.minimum(outputs, P.outputs - 1)
     return outputs
 
 
 @triton.jit
-def _load_weights(matrix, expert, tile, step, UP: tl.constexpr, P: tl.constexpr):
+def _load_weights(matrix, expert, tile, step, UP: tl.constexpr, DTYPE: tl.constexpr, P: tl.constexpr):
     """Return one step's weights [block_n, block_k], and their scale, which broadcasts to [block_m, block_n]."""
     rows = _weight_rows(_tile_outputs(tile, P), UP, P).to(tl.int64)
-    terms = step * P.block_k + tl.arange(0, P.block_k)[None, :]
-    pointers = matrix.data + expert * matrix.expert_stride + rows[:, None] * matrix.row_stride + terms
-    weights = tl.load(pointers, terms < P.depth, other=0.0) if P.depth % P.block_k else tl.load(pointers)
+    if P.group_size:
+        weights = load_packed(matrix, expert, rows, step, DTYPE, P)
+    else:
+        terms = step * P.block_k + tl.arange(0, P.block_k)[None, :]
+        pointers = matrix.data + expert * matrix.expert_stride + rows[:, None] * matrix.row_stride + terms
+        weights = tl.load(pointers, terms < P.depth, other=0.0) if P.depth % P.block_k else tl.load(pointers)
     scale = 1.0
     if P.fp8:
         scales = matrix.scales + expert * matrix.scale_expert_stride + step
@@ -152,9 +170,9 @@ def multiply(x, stride, scales, rows, present, matrix, expert, tile, split, P: t
     # Giving the stages here, and not in the launch, pipelines the loads of the scales too.
     for step in tl.range(split * STEPS // P.splits, (split + 1) * STEPS // P.splits, num_stages=P.stages):
         values, scale = _load_activations(x, stride, scales, rows, present, step, P)
-        weights, weight_scale = _load_weights(matrix, expert, tile, step, 0, P)
+        weights, weight_scale = _load_weights(matrix, expert, tile, step, 0, values.dtype, P)
         if P.gated:
-            up_weights, up_scale = _load_weights(matrix, expert, tile, step, 1, P)
+            up_weights, up_scale = _load_weights(matrix, expert, tile, step, 1, values.dtype, P)
             up = _accumulate(up, values, scale, up_weights, up_scale, P)
         gate = _accumulate(gate, values, scale, weights, weight_scale, P)
     if P.gated:

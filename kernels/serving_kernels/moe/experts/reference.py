@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fused_reduce.reference import fused_reduce
+from ._packed_layout import unpack_matrix
 from ._types import FP8, FP8_MAX, GPT_OSS_ALPHA, GPT_OSS_LIMIT, MIN_AMAX, SCALE_BLOCK, Experts
 
 
@@ -16,10 +17,10 @@ def fused_experts(
     counts = keys.bincount(minlength=experts.num_experts)[: experts.num_experts].tolist()
     x = hidden[order[: sum(counts)] // ids.shape[1]]
 
-    both = _product(x, counts, experts.gate_up, experts.gate_up_scale, experts.gate_up_bias)
+    both = _product(x, counts, experts, "gate_up")
     gate, up = (both[:, 0::2], both[:, 1::2]) if experts.interleaved else both.chunk(2, 1)
     middle = activate(gate, up, experts.activation).to(hidden.dtype)
-    slots = _product(middle, counts, experts.down, experts.down_scale, experts.down_bias).to(hidden.dtype)
+    slots = _product(middle, counts, experts, "down").to(hidden.dtype)
     fused_reduce(slots, out, 1.0, weights, None, order.argsort().view(ids.shape), shared)
 
 
@@ -32,17 +33,23 @@ def activate(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
 
 
-def _product(x: Tensor, counts: list[int], weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Multiply each expert's rows of `x`, which are consecutive, by its matrix."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+def _product(x: Tensor, counts: list[int], experts: Experts, name: str) -> Tensor:
+    """Multiply each expert's rows of `x`, which are consecutive, by its matrix `name`."""
+    weight, scale, zero, bias = (getattr(experts, name + suffix) for suffix in ("", "_scale", "_zero", "_bias"))
+    dtype, x = x.dtype, x.to(torch.promote_types(x.dtype, torch.float32))
     results = [x.new_empty(0, weight.shape[1])]
-    for expert, rows in enumerate((x if scale is None else dequantize(*quantize(x))).split(counts)):
-        if len(rows):
+    for expert, rows in enumerate((dequantize(*quantize(x)) if weight.dtype == FP8 else x).split(counts)):
+        if not len(rows):
+            continue
+        if experts.packing:
+            stored = weight[expert], scale[expert], None if zero is None else zero[expert]
+            matrix = unpack_matrix(*stored, experts.packing, experts.group_size).to(dtype).to(x.dtype)
+        else:
             matrix = weight[expert].to(x.dtype)
             if scale is not None:
                 factors = scale[expert].repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
                 matrix = matrix * factors[: matrix.shape[0], : matrix.shape[1]]
-            results.append(rows @ matrix.T if bias is None else rows @ matrix.T + bias[expert])
+        results.append(rows @ matrix.T if bias is None else rows @ matrix.T + bias[expert])
     return torch.cat(results)
 
 

@@ -10,6 +10,7 @@ from ...runtime.sizes import cdiv
 from ...runtime.triton import launch_options
 from ..align import align_blocks
 from . import _stage_kernels as kernels
+from ._packed_layout import PACKED_FORMATS, RUN
 from ._types import FP8, SCALE_BLOCK, Experts, require_fp8_support
 from .product_kernels import Product, fitted, matrix_of
 
@@ -26,6 +27,8 @@ _Rows = tuple[Tensor, Tensor | None]
 def untuned(case: dict[str, Any]) -> dict[str, Any]:
     """A config from the sizes alone. It is reasoned from an H100's limits, and has not been measured."""
     slots, per_expert, is_fp8 = case["tokens"] * case["top_k"], case["slots_per_expert"], case["format"] == "fp8"
+    if case["format"] in PACKED_FORMATS:
+        return _untuned_packed(case)
     if per_expert > 64:  # limited by the tensor cores, so the tiles are as large as the registers allow
         tiles = {"BLOCK_M": 128, "TALL": False, "UP_N": 128, "UP_WARPS": 8, "DOWN_WARPS": 8}
         if case["intermediate"] <= 512:  # a short loop hides no latency, so several programs must be resident at once
@@ -40,6 +43,20 @@ def untuned(case: dict[str, Any]) -> dict[str, Any]:
     programs = slots * cdiv(case["intermediate"], 64)
     splits = next((splits for splits in (1, 2, 4) if splits * programs >= 96), 8)
     return {"SORT": case["tokens"] > 2, "SPLIT_K": splits, "INLINE_QUANT": is_fp8, "UP_STAGES": 6}
+
+
+def _untuned_packed(case: dict[str, Any]) -> dict[str, Any]:
+    """The weights are always the left operand, the only one that wgmma takes from registers."""
+    slots, per_expert = case["tokens"] * case["top_k"], case["slots_per_expert"]
+    if per_expert > 64:  # a large block of slots shares the cost of dequantising
+        return {"BLOCK_M": 128, "UP_N": 128, "UP_WARPS": 8, "DOWN_N": 128, "DOWN_WARPS": 8}
+    # A step of 128 terms reads 64 bytes of each row.
+    if slots > 16:
+        return {"BLOCK_M": 16 if per_expert <= 8 else 32 if per_expert <= 16 else 64, "BLOCK_K": 128, "DOWN_N": 128}
+    # One program cannot hide the latency of its own dequantising, so each multiprocessor gets about two.
+    programs = slots * cdiv(case["intermediate"], 64)
+    splits = next((splits for splits in (1, 2, 4) if splits * programs >= 256), 8)
+    return {"SORT": case["tokens"] > 2, "SPLIT_K": splits, "BLOCK_K": 128}
 
 
 def fused_experts(
@@ -65,7 +82,7 @@ def fused_experts(
     PDL: bool = True,
 ) -> None:
     """docs/experts.md explains the config. `UP_` is the product with `gate_up`, and `DOWN_` the one with `down`."""
-    if is_fp8 := experts.gate_up_scale is not None:
+    if is_fp8 := experts.gate_up.dtype == FP8:
         require_fp8_support(hidden.device)
     width, intermediate, options = experts.hidden_size, experts.intermediate_size, launch_options(PDL, hidden.device)
     block_k = SCALE_BLOCK if is_fp8 else BLOCK_K  # so that no step spans two scales
@@ -77,6 +94,9 @@ def fused_experts(
         width, intermediate, BLOCK_M, DOWN_N, block_k, DOWN_STAGES,
         tall=TALL, fp8=is_fp8, biased=experts.down_bias is not None,
     )  # fmt: skip
+    if experts.packing is not None:
+        up = _packed(up, experts, experts.gate_up, experts.gate_up_zero)
+        down = _packed(down, experts, experts.down, experts.down_zero)
 
     def run(hidden: Tensor, weights: Tensor, ids: Tensor, shared: Tensor | None, out: Tensor, sort: bool) -> None:
         chunk = _Chunk(experts, ids, hidden.dtype, BLOCK_M if sort else None, options)
@@ -88,6 +108,13 @@ def fused_experts(
         rows = slice(start, start + CHUNK_TOKENS)
         own_shared = None if shared is None else shared[rows]
         run(hidden[rows], weights[rows], ids[rows], own_shared, out[rows], sort=SORT and len(hidden) > 1)
+
+
+def _packed(product: Product, experts: Experts, words: Tensor, zeros: Tensor | None) -> Product:
+    return product._replace(
+        group_size=experts.group_size, packing=experts.packing or "", zero_points=zeros is not None,
+        row_words=words.stride(1), block_k=max(product.block_k, RUN),
+    )  # fmt: skip
 
 
 class _Chunk:
@@ -125,8 +152,9 @@ class _Chunk:
         out = self._empty(count, width, quantized=product.fp8 and (splits > 1 or product.block_n == SCALE_BLOCK))
         sums = (self._ids.new_empty((splits, 2, count, width), dtype=torch.float32), None) if splits > 1 else out
         finish = experts.activation, _DTYPES[self._dtype]
+        matrix = matrix_of(experts.gate_up, experts.gate_up_scale, experts.gate_up_bias, experts.gate_up_zero)
         kernels.gate_up_product[self._grid(product)](
-            x[0], x[0].stride(0), x[1], matrix_of(experts.gate_up, experts.gate_up_scale, experts.gate_up_bias), *sums,
+            x[0], x[0].stride(0), x[1], matrix, *sums,
             *self._work, fitted(product, x[0]), *finish, num_warps=warps, **self._options,
         )  # fmt: skip
         if splits > 1:
@@ -136,7 +164,9 @@ class _Chunk:
 
     def down_product(self, x: _Rows, product: Product, warps: int) -> Tensor:
         out, _ = self._empty(self._count, product.outputs)
-        matrix = matrix_of(self._experts.down, self._experts.down_scale, self._experts.down_bias)
+        matrix = matrix_of(
+            self._experts.down, self._experts.down_scale, self._experts.down_bias, self._experts.down_zero
+        )
         grid, product = self._grid(product), fitted(product, x[0])
         kernels.down_product[grid](*x, matrix, out, *self._work, product, num_warps=warps, **self._options)
         return out
