@@ -252,7 +252,7 @@ def test_a_batch_of_several_chunks_needs_the_memory_of_one():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["16-bit", "fp8"])
+@pytest.mark.parametrize("format", ["16-bit", "fp8", "int4", "mxfp4"])
 @pytest.mark.parametrize("tokens", [1, 40, 1500])
 def test_a_graph_of_the_layer_follows_new_tokens_and_gives_the_eager_bits(tokens, format):
     given = make_inputs(LAYER, {"tokens": tokens, "format": format, "hidden": 512, "intermediate": 256})

@@ -12,6 +12,7 @@ import triton.language as tl
 from compressed_tensors.compressors import PackedQuantizationCompressor
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GptOssConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
@@ -23,6 +24,7 @@ from serving_kernels.moe.experts._packed_kernels import load_packed
 from serving_kernels.moe.experts._packed_layout import unpack_matrix
 from serving_kernels.moe.experts.product_kernels import Product, matrix_of
 from serving_kernels.runtime import compile_only, interpret
+from serving_kernels.runtime.dispatch._call_signature import describe
 from tests.support import DEVICE
 from workbench.checking import Expectation
 from workbench.declaring import MarkedAllocations, make_inputs, meta_inputs
@@ -124,7 +126,8 @@ def loaded(experts, dtype, block_k):
     ],
 )
 def test_every_code_at_extreme_scales_is_what_another_dequantiser_gives(format, group, scale_dtype, zeros, block_k):
-    matrices = checkpoint(format, 128, 1152, count=1, group=group, dtype=scale_dtype, zeros=zeros)
+    # Nine groups need a second word of zero points, and end in the middle of a long step.
+    matrices = checkpoint(format, 128, 9 * group, count=1, group=group, dtype=scale_dtype, zeros=zeros)
     down = matrices["down"][0]
     scales = down["weight_scale" if format == CT else "scales"].view(-1)
     if format == "mxfp4":
@@ -218,7 +221,7 @@ def test_a_gpt_oss_layer_matches_transformers(backend):
 @pytest.mark.parametrize(
     ("case", "config"),
     [
-        ({"hidden": 384, "intermediate": 128, "group_size": 128, "tokens": 1}, {"SPLIT_K": 4, "DOWN_N": 256}),
+        ({"hidden": 128, "intermediate": 128, "group_size": 128, "tokens": 1}, {"SPLIT_K": 2, "DOWN_N": 256}),
         ({"hidden": 160, "zero_points": True, "dtype": FP16}, {"TALL": False, "BLOCK_K": 128, "DOWN_N": 128}),
         ({"format": "mxfp4", "dtype": FP16}, {"SORT": False, "BLOCK_K": 16}),
     ],
@@ -263,6 +266,23 @@ def test_torch_compile_passes_the_packed_fields():
     torch.compiler.reset()
     compiled = torch.compile(lambda given: sk.fused_experts(**given), fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(given), sk.fused_experts(**given))
+
+
+def test_the_launch_cache_can_hold_a_call(monkeypatch):
+    """It needs a key for every field, and a launcher that does nothing but allocate and launch."""
+    given = meta_inputs(OP, SMALL | {"zero_points": True, "tokens": 1})
+    assert describe(tuple(given.values()), containers=(1,)) is not None
+    monkeypatch.setattr("serving_kernels.runtime.triton.compile_launch", lambda *args: None)
+    done = set()
+
+    class Work(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            done.update([] if func.is_view else [func.name()])
+            return func(*args, **kwargs)
+
+    with compile_only(), Work():
+        sk.fused_experts(**given)
+    assert done == {"aten::new_empty"}
 
 
 def changed(format, name="up", **tensors):
