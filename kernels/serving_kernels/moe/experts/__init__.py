@@ -22,6 +22,17 @@ from ._types import (
 MAX_TOP_K = MAX_SLOTS + MAX_SHARED_EXPERTS  # the most columns that the router gives
 
 
+def check_routing(hidden: Tensor, weights: Tensor, ids: Tensor) -> None:
+    check.tensor("ids", ids, check.INTEGERS, (2,))
+    check.tensor("weights", weights, check.FLOATS, (2,))
+    if ids.shape[0] != hidden.shape[0]:
+        raise ValueError(f"ids has {ids.shape[0]} rows but hidden has {hidden.shape[0]}")
+    if not 1 <= ids.shape[1] <= MAX_TOP_K:
+        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {MAX_TOP_K}")
+    if weights.shape != ids.shape:
+        raise ValueError(f"weights has shape {list(weights.shape)} but ids has {list(ids.shape)}")
+
+
 def _format(experts: Experts) -> str:
     if experts.packing is not None:
         return MXFP4 if experts.packing == MXFP4 else INT4
@@ -65,14 +76,7 @@ def fused_experts(
     `out` receives the result. It may be `hidden` or `shared` itself, but otherwise must share no memory with an input.
     """
     check_hidden(hidden, experts)
-    check.tensor("ids", ids, check.INTEGERS, (2,))
-    check.tensor("weights", weights, check.FLOATS, (2,))
-    if ids.shape[0] != hidden.shape[0]:
-        raise ValueError(f"ids has {ids.shape[0]} rows but hidden has {hidden.shape[0]}")
-    if not 1 <= ids.shape[1] <= MAX_TOP_K:
-        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {MAX_TOP_K}")
-    if weights.shape != ids.shape:
-        raise ValueError(f"weights has shape {list(weights.shape)} but ids has {list(ids.shape)}")
+    check_routing(hidden, weights, ids)
     out = checked_output(out, hidden, shared, experts, weights=weights, ids=ids)
     fused_experts.backends.run(backend, hidden, experts, weights, ids, shared, out)
     return out

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...moe.experts import MAX_TOP_K
+from ...moe.experts import check_routing
 from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
@@ -48,16 +48,9 @@ def pack_tokens(
     fp8: quantises each 128 columns of a token to e4m3, with one fp32 scale.
     """
     check.tensor("hidden", hidden, check.FLOATS, (2,))
-    check.tensor("weights", weights, check.FLOATS, (2,))
-    check.tensor("ids", ids, check.INTEGERS, (2,))
+    check_routing(hidden, weights, ids)
     check.one_of("fp8", fp8, (True, False))
     if not hidden.shape[1]:
         raise ValueError(f"hidden has shape {list(hidden.shape)} but needs at least one column")
-    if ids.shape[0] != hidden.shape[0]:
-        raise ValueError(f"ids has {ids.shape[0]} rows but hidden has {hidden.shape[0]}")
-    if not 1 <= ids.shape[1] <= MAX_TOP_K:
-        raise ValueError(f"ids has {ids.shape[1]} columns but must have 1 to {MAX_TOP_K}")
-    if weights.shape != ids.shape:
-        raise ValueError(f"weights has shape {list(weights.shape)} but ids has {list(ids.shape)}")
     sizes = checked_sizes(physical_experts, ranks, capacity)
     return pack_tokens.backends.run(backend, hidden, weights, ids, *sizes, bool(fp8))
