@@ -25,6 +25,7 @@ from .runtime.torch_private import (
     LightDispatchMode,
     TorchDispatchMode,
     copy_each,
+    import_dynamo,
     int8_product,
     remove_library,
     scaled_product,

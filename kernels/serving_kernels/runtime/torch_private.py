@@ -57,3 +57,8 @@ def is_functional_on_cpu(value: object) -> bool:
 def remove_library(library: torch.library.Library) -> None:
     """Undo the library's registrations, so that its ops can be defined again."""
     library._destroy()
+
+
+def import_dynamo() -> None:
+    """torch otherwise does this at the first operation on a meta tensor, which then takes seconds."""
+    import torch._dynamo

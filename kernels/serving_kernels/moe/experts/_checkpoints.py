@@ -1,6 +1,7 @@
 """Read one 4-bit matrix as each checkpoint format stores it. What cannot be read exactly is refused."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -125,7 +126,7 @@ class Format(NamedTuple):
 
 def _gptq_format(is_v1: bool) -> Format:
     return Format(
-        lambda *given: _gptq(*given, is_v1), ("qweight", "scales", "qzeros"), ("g_idx", "bias"), 1,
+        partial(_gptq, stores_zero_minus_one=is_v1), ("qweight", "scales", "qzeros"), ("g_idx", "bias"), 1,
         "GPTQ's own layout, not Marlin's or BitBLAS's",
     )  # fmt: skip
 
