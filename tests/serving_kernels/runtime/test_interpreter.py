@@ -149,3 +149,26 @@ with compile_only("sm_90") as compiled:
 print(len(compiled))
 """)
     assert python(tmp_path / "script.py").stdout == "1\n"
+
+
+_THREE = tl.constexpr(3)
+
+
+@triton.jit
+def _with_a_global(out, N: tl.constexpr):
+    i = tl.arange(0, N)
+    tl.store(out + i, _THREE * i)
+    tl.store(out + N + i, (_THREE << i) + (_THREE - i))
+    tl.store(out + 2 * N + i, tl.where(i >= 0, N % _THREE + (1 << _THREE), 0))
+    tl.store(out + 3 * N + i, tl.where(_THREE > i, N | _THREE, N ^ _THREE - 1))  # noqa: SIM300
+
+
+def test_a_global_constant_works_on_either_side_of_an_operator():
+    out = torch.zeros(4, 4, dtype=torch.int32)
+    with interpret():
+        _with_a_global[(1,)](out, 4)
+    assert out.tolist() == [[0, 3, 6, 9], [6, 8, 13, 24], [9] * 4, [7, 7, 7, 6]]
+    assert not hasattr(tl.constexpr, "__rmod__")
+    with compile_only() as compiled:
+        _with_a_global[(1,)](out.to("meta"), 4)
+    assert len(compiled) == 1

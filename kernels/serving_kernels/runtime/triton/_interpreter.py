@@ -26,7 +26,7 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from . import _arithmetic, _bounds, _libdevice
+from . import _arithmetic, _bounds, _constants, _libdevice
 
 language_lock = threading.RLock()
 
@@ -163,6 +163,7 @@ def _interpreted_language() -> Iterator[Any]:
             options = (builder := interpreter.interpreter_builder).options
             patches.set_attr(builder, "options", dataclasses.replace(options, sanitize_overflow=options.debug))
             _arithmetic.apply_patches(patches)
+            _constants.apply_patches(patches)
             _libdevice.apply_patches(patches)
             modules = [change for change in patches._changes if isinstance(change[0], types.ModuleType)]
             _replaced.update({id(old): getattr(module, name) for module, name, old in modules if callable(old)})
