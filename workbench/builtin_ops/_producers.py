@@ -57,18 +57,22 @@ def same_logits(logits: Tensor, **_: Any) -> None:
     torch.mul(_operands[logits], 1, out=logits)  # a copy within one dtype would not be a kernel
 
 
+def _write_again(tensor: Tensor, dtype: torch.dtype) -> None:
+    """Store the values that `tensor` first had, viewed as `dtype`."""
+    out = tensor.view(dtype)
+    if tensor not in _operands:
+        _operands[tensor] = out.clone()
+    torch.mul(_operands[tensor], 1, out=out)  # `copy_` would be a memcpy node in a graph, and not a kernel
+
+
 def normalization(hidden: Tensor, **_: Any) -> None:
     """A copy, which stands for the norm before an MoE layer. It keeps the values, and with them the routing."""
-    if hidden not in _operands:
-        _operands[hidden] = hidden.clone()
-    torch.mul(_operands[hidden], 1, out=hidden)  # `copy_` would be a memcpy node in a graph, and not a kernel
+    _write_again(hidden, hidden.dtype)
 
 
 def arrival(values: Tensor, **_: Any) -> None:
     """A copy of the bytes, which stands for the all-to-all that brings tokens from other ranks."""
-    if values not in _operands:
-        _operands[values] = values.view(torch.uint8).clone()
-    torch.mul(_operands[values], 1, out=values.view(torch.uint8))
+    _write_again(values, torch.uint8)
 
 
 def gate_product(logits: Tensor, **_: Any) -> None:

@@ -28,8 +28,7 @@ def unit_stride(value: _MaybeTensor) -> _MaybeTensor:
 
 def check_shape(name: str, value: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
     """Check a tensor that only torch operations use, since they would silently broadcast a wrong shape."""
-    if value.shape != shape:
-        raise ValueError(f"{name} has shape {list(value.shape)} but must have {list(shape)}")
+    check.shape(name, value, shape)
     check.on_device(name, value, device)
 
 

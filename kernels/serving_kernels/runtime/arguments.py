@@ -1,7 +1,7 @@
 """Argument checks that the public functions share. Each error names the argument."""
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,12 @@ def tensor(
         raise ValueError(f"{name} has stride {value.stride(-1)} in its last dimension but needs 1")
     if device is not None:
         on_device(name, value, device)
+
+
+def shape(name: str, value: torch.Tensor, needed: Sequence[int], reason: str = "") -> None:
+    if list(value.shape) != list(needed):
+        since = f", since {reason}" if reason else ""
+        raise ValueError(f"{name} has shape {list(value.shape)} but must have {list(needed)}{since}")
 
 
 def on_device(name: str, value: torch.Tensor, device: torch.device) -> None:

@@ -41,8 +41,7 @@ class Source:
     def read(self, key: str, dtypes: tuple[torch.dtype, ...], shape: list[int]) -> Tensor:
         tensor = self.tensors[key].detach().to(self._device).contiguous()
         check.tensor(self.label(key), tensor, dtypes, (len(shape),))
-        if list(tensor.shape) != shape:
-            raise ValueError(f"{self.label(key)} has shape {list(tensor.shape)} but must have {shape}")
+        check.shape(self.label(key), tensor, shape)
         return tensor
 
     def words(self, key: str, shape: list[int], axis: int) -> Tensor:

@@ -106,7 +106,7 @@ class Experts:
         if self.packing:
             _check_packed(self, self.packing)
         else:
-            _check_shape("down", self.down, [count, hidden, rows // 2], f"gate_up is {shape}")
+            check.shape("down", self.down, [count, hidden, rows // 2], f"gate_up is {shape}")
             _check_scale("gate_up", self.gate_up, self.gate_up_scale)
             _check_scale("down", self.down, self.down_scale)
         _check_bias("gate_up", self.gate_up, self.gate_up_bias)
@@ -128,11 +128,6 @@ class Experts:
         return self.gate_up.shape[1] // 2
 
 
-def _check_shape(name: str, tensor: Tensor, shape: list[int], reason: str) -> None:
-    if list(tensor.shape) != shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)} but must have {shape}, since {reason}")
-
-
 def _check_scale(name: str, weight: Tensor, scale: Tensor | None) -> None:
     count, rows, columns = shape = list(weight.shape)
     if weight.dtype == FP8 and scale is None:
@@ -142,13 +137,13 @@ def _check_scale(name: str, weight: Tensor, scale: Tensor | None) -> None:
             raise ValueError(f"{name}_scale is given, but {name} is {weight.dtype} and only {FP8} takes scales")
         check.tensor(f"{name}_scale", scale, (torch.float32,), (3,), weight.device)
         blocks = [count, cdiv(rows, SCALE_BLOCK), cdiv(columns, SCALE_BLOCK)]
-        _check_shape(f"{name}_scale", scale, blocks, f"{name} is {shape} and a block is {SCALE_BLOCK} x {SCALE_BLOCK}")
+        check.shape(f"{name}_scale", scale, blocks, f"{name} is {shape} and a block is {SCALE_BLOCK} x {SCALE_BLOCK}")
 
 
 def _check_bias(name: str, weight: Tensor, bias: Tensor | None) -> None:
     if bias is not None:
         check.tensor(f"{name}_bias", bias, check.FLOATS, (2,), weight.device)
-        _check_shape(f"{name}_bias", bias, list(weight.shape[:2]), f"{name} is {list(weight.shape)}")
+        check.shape(f"{name}_bias", bias, list(weight.shape[:2]), f"{name} is {list(weight.shape)}")
 
 
 def _check_not_packed(experts: Experts) -> None:
@@ -167,7 +162,7 @@ def _check_packed(experts: Experts, packing: str) -> None:
     hidden, intermediate, group = 8 * words, rows // 2, experts.group_size
     if hidden % group or intermediate % group:
         raise ValueError(f"group_size is {group} but must divide the sizes {hidden} and {intermediate}")
-    _check_shape("down", experts.down, [count, hidden, intermediate // 8], f"gate_up is {shape}")
+    check.shape("down", experts.down, [count, hidden, intermediate // 8], f"gate_up is {shape}")
     for name, outputs, depth in (("gate_up", rows, hidden), ("down", hidden, intermediate)):
         for field, bits in ((f"{name}_scale", 8 * SCALE_DTYPES[packing].itemsize), (f"{name}_zero", 4)):
             if (tensor := getattr(experts, field)) is None and field.endswith("_zero"):
@@ -176,7 +171,7 @@ def _check_packed(experts: Experts, packing: str) -> None:
                 raise ValueError(f"{field} is given, but MXFP4 has no zero points")
             check.tensor(field, tensor, (torch.int32,), (3,), experts.gate_up.device)
             reason = f"gate_up is {shape} and a group of {group} takes {bits} bits"
-            _check_shape(field, tensor, [count, cdiv(depth // group * bits, 32), outputs], reason)
+            check.shape(field, tensor, [count, cdiv(depth // group * bits, 32), outputs], reason)
 
 
 def check_hidden(hidden: Tensor, experts: Experts) -> None:

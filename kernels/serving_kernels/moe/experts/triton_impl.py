@@ -35,13 +35,12 @@ def untuned(case: dict[str, Any]) -> dict[str, Any]:
             return tiles | {"DOWN_N": 64, "DOWN_WARPS": 4, "DOWN_STAGES": 3}
         return tiles | {"DOWN_N": 128 if is_fp8 else 256}
     if slots > 16:  # limited by reading the weights, which is done once if an expert's slots fit in one block
-        block = 16 if per_expert <= 8 else 32 if per_expert <= 16 else 64
+        block = _block_for(per_expert)
         is_wide = is_fp8 and min(slots, case["experts"]) * cdiv(case["intermediate"], 128) >= 256
         tiles = {"BLOCK_M": block, "TALL": block < 64, "DOWN_N": 128}
         return tiles | ({"UP_N": 128, "UP_WARPS": 8} if is_wide else {})  # wide enough to quantise its own result
     # Limited by latency. The first product is split until it has about a program for each multiprocessor.
-    programs = slots * cdiv(case["intermediate"], 64)
-    splits = next((splits for splits in (1, 2, 4) if splits * programs >= 96), 8)
+    splits = _splits_for(slots, case["intermediate"], programs=96)
     return {"SORT": case["tokens"] > 2, "SPLIT_K": splits, "INLINE_QUANT": is_fp8, "UP_STAGES": 6}
 
 
@@ -52,11 +51,20 @@ def _untuned_packed(case: dict[str, Any]) -> dict[str, Any]:
         return {"BLOCK_M": 128, "UP_N": 128, "UP_WARPS": 8, "DOWN_N": 128, "DOWN_WARPS": 8}
     # A step of 128 terms reads 64 bytes of each row.
     if slots > 16:
-        return {"BLOCK_M": 16 if per_expert <= 8 else 32 if per_expert <= 16 else 64, "BLOCK_K": 128, "DOWN_N": 128}
+        return {"BLOCK_M": _block_for(per_expert), "BLOCK_K": 128, "DOWN_N": 128}
     # One program cannot hide the latency of its own dequantising, so each multiprocessor gets about two.
-    programs = slots * cdiv(case["intermediate"], 64)
-    splits = next((splits for splits in (1, 2, 4) if splits * programs >= 256), 8)
+    splits = _splits_for(slots, case["intermediate"], programs=256)
     return {"SORT": case["tokens"] > 2, "SPLIT_K": splits, "BLOCK_K": 128}
+
+
+def _block_for(slots_per_expert: float) -> int:
+    return 16 if slots_per_expert <= 8 else 32 if slots_per_expert <= 16 else 64
+
+
+def _splits_for(slots: int, intermediate: int, programs: int) -> int:
+    """The fewest splits, up to 8, that give the first product this many programs."""
+    tiles = slots * cdiv(intermediate, 64)
+    return next((splits for splits in (1, 2, 4) if splits * tiles >= programs), 8)
 
 
 def fused_experts(

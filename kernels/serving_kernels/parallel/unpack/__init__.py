@@ -25,13 +25,10 @@ def unpack_tokens(values: Tensor, scales: Tensor, ids: Tensor, hidden: Tensor, *
     check.tensor("ids", ids, check.INTEGERS, (2,))
     check.tensor("hidden", hidden, check.FLOATS, (2,))
     tokens, width = shape = list(values.shape)
-    for name, tensor, needed in (
-        ("scales", scales, [tokens, cdiv(width, SCALE_BLOCK)]),
-        ("ids", ids, [tokens, max(ids.shape[1], 1)]),
-        ("hidden", hidden, shape),
-    ):
-        if list(tensor.shape) != needed:
-            raise ValueError(f"{name} has shape {list(tensor.shape)} but must have {needed}, since values is {shape}")
+    reason = f"values is {shape}"
+    check.shape("scales", scales, [tokens, cdiv(width, SCALE_BLOCK)], reason)
+    check.shape("ids", ids, [tokens, max(ids.shape[1], 1)], reason)
+    check.shape("hidden", hidden, shape, reason)
     check.distinct_rows("hidden", hidden)
     for name, tensor in (("values", values), ("scales", scales), ("ids", ids)):
         if overlap(tensor, hidden):
