@@ -320,3 +320,13 @@ def test_11_a_capacity_multiplies_the_traffic_as_the_answer_says(lesson):
     lesson.run("def project(", edits={"(8, 16, 32, 64, 160, 320)": "()"})
     few, many = map(float, re.findall(r"([\d.]+) times", lesson.execute(lesson.quoted("times the traffic"))))
     assert (few, many) == pytest.approx((1.6, 40), rel=0.05)
+
+
+def test_12_rows_that_share_their_random_numbers_are_caught(lesson):
+    lesson.run("def probabilities(")
+    assert "no mismatch" in lesson.run("def race_kernel", "def new_seed")
+    with runtime.compile_only() as compiled:
+        lesson.execute("race(*(tensor.to('meta') for tensor in example))")
+    assert [kernel.name for kernel in compiled] == ["race_kernel"]
+    with pytest.raises(wb.Mismatch, match="they may share their random numbers"):
+        lesson.run("def race_kernel", "def new_seed", edits={lesson.quoted("row * vocab"): "tokens"})
