@@ -160,8 +160,7 @@ class Expectation:
                 raise Mismatch(f"{name} is {found} but should be {needed}", output=name)
         if self.distribution is not None:
             self.distribution.verify_support(got[self.distribution.name])
-        if self.op.compare is not None:
-            self._compare_with(self.op.compare, got)
+        if self.op.compare is not None and self._compare_with(self.op.compare, got):
             return
         for name in self.native if self.distribution is None else self.written:
             if (differs := ~same_elements(got[name], self.native[name])).any():
@@ -183,15 +182,19 @@ class Expectation:
         else:
             raise_if_wrong(name, differs & wrong_elements(got, precise, rtol, atol), got, precise)
 
-    def _compare_with(self, compare: Callable[..., Any], got: Outputs) -> None:
+    def _compare_with(self, compare: Callable[..., Any], got: Outputs) -> bool:
+        """Return False if it leaves this case to the default comparison."""
         try:
             verdict = compare(got, self.precise, self.inputs)
         except Mismatch:
             raise
         except AssertionError as error:
             raise Mismatch(str(error) or "the op's own comparison failed") from error
+        if verdict is NotImplemented:
+            return False
         if verdict is not None and not verdict:
             raise Mismatch("the op's own comparison returned False")
+        return True
 
 
 def _bytes_of(tensor: torch.Tensor, marks: torch.Tensor) -> torch.Tensor:

@@ -131,6 +131,8 @@ class Shadowed(LightDispatchMode):
 
     def _search(self, func: Any, position: int, args: tuple, kwargs: dict[str, Any]) -> Any:
         """A look-up in sorted boundaries is how a reference rounds to a format that torch lacks, such as fp4."""
+        if bool((torch.isin(args[position], args[1 - position]) | args[position].isnan()).all()):
+            return func(*args, **kwargs)  # this only finds values in a list of them, and an error would lose them
         values, boundaries = self._leaning(args[position], False, torch.int64), args[1 - position].double()
         return func(*((boundaries, values) if position else (values, boundaries)), *args[2:], **kwargs)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..common import tensors_in
+from ..common import is_out_of_memory, tensors_in
 from ..declaring import Inputs, Op
 from ._bias import Bias, biases, significant_bias
 from ._comparison import comparable, plain_bound, raise_if_wrong, same_elements, typical, wrong_elements
@@ -100,7 +100,9 @@ class Tolerance:
             self._spread(self._arithmetic)
             native = self._native[name]
             return self._fault(name, native, torch.ones_like(native, dtype=torch.bool), self._arithmetic) is None
-        except (RuntimeError, TypeError):  # too little memory included: the plain bound then decides
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):  # the plain bound would call a right result wrong
+                raise
             return False
 
     def _spread(self, arithmetic: Arithmetic) -> dict[str, _Spread]:
@@ -186,7 +188,9 @@ class Tolerance:
                 if quantises
                 else []
             )
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):
+                raise
             return []
 
     def _verify_quantised(self, name: str, got: torch.Tensor, precise: torch.Tensor, differs: torch.Tensor) -> None:

@@ -297,7 +297,8 @@ def op(
     cases: the cases to check and time, usually a `grid`.
     writes: the arguments that are written. Whatever is returned is compared too.
     checks: edge cases, which are checked but not timed.
-    compare: `(got, expected, inputs)`, raising AssertionError; the first two map output names to tensors.
+    compare: `(got, expected, inputs)`, raising AssertionError; the first two map output names to tensors. It may
+        return NotImplemented to leave a case to the default comparison.
     rtol, atol: replace the default tolerance, which follows from the reference's arithmetic. A number applies to float
         outputs and to 8-bit and 16-bit integers. A dict by output name applies to any output.
     nbytes: takes the arguments and returns the minimum number of bytes to move. By default each tensor counts once.

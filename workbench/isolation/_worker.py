@@ -10,6 +10,9 @@ import time
 import types
 from typing import Any
 
+import torch
+
+from ..common import says_out_of_memory
 from ._gpu_lock import POLL_SECONDS, raise_if_cancelled
 from ._pickling import dumps, loads
 from ._serve import serve
@@ -77,7 +80,8 @@ class _Process:
             raise value
         if kind == "context lost":
             self.kill()
-            raise WorkerLost("GPU fault", value)
+            # A GPU that is too full to start on says nothing about the kernel.
+            raise torch.OutOfMemoryError(value) if says_out_of_memory(value) else WorkerLost("GPU fault", value)
         return value
 
     def _exchange(self, request: bytes, timeout: float | None) -> tuple[str, Any]:

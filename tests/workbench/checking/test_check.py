@@ -132,6 +132,15 @@ def test_an_ops_own_comparison_decides():
         wb.check(op.impl(lambda x: 2 * x + 1, name="far"))
 
 
+def test_an_ops_own_comparison_can_leave_a_case_to_the_default():
+    op = doubling(compare=lambda got, expected, inputs: None if inputs["x"].shape[1] > 40 else NotImplemented)
+    near = op.impl(lambda x: 2 * x + 0.1, name="near")
+    assert wb.check(near, n=41).passed
+    assert wb.check(op.impl(lambda x: x + x, name="right"), n=40).passed
+    with pytest.raises(wb.Mismatch, match="elements"):
+        wb.check(near, n=40)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_tolerances_are_tight(dtype):
     exact, step = torch.rand(4, 64, dtype=torch.float64) + 1, max(torch.finfo(dtype).eps, 1e-5)

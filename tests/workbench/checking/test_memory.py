@@ -5,7 +5,7 @@ import torch
 
 import workbench as wb
 from serving_kernels.graphs import CaptureError
-from workbench.checking import _comparison
+from workbench.checking import _comparison, _tolerance
 from workbench.common import is_out_of_memory
 
 
@@ -21,6 +21,14 @@ def fail_in_the_driver():
     raise RuntimeError("Triton Error [CUDA]: out of memory")
 
 
+def doubling():
+    @wb.op(inputs=lambda: {"x": torch.randn(3, 40)})
+    def double(x):
+        return x * 2
+
+    return double
+
+
 SHORTAGES = pytest.mark.parametrize(
     ("exhaust", "message"),
     [(fill_the_gpu, "the GPU is full"), (fill_the_host, "allocate"), (fail_in_the_driver, "out of memory")],
@@ -29,11 +37,7 @@ SHORTAGES = pytest.mark.parametrize(
 
 @SHORTAGES
 def test_running_out_in_another_layout_is_not_a_refusal(exhaust, message):
-    @wb.op(inputs=lambda: {"x": torch.randn(3, 40)})
-    def double(x):
-        return x * 2
-
-    @double.impl
+    @doubling().impl
     def copying(x):
         if not x.is_contiguous():
             exhaust()
@@ -58,6 +62,35 @@ def test_running_out_in_the_reference_does_not_turn_the_markers_off(exhaust, mes
 
     with pytest.raises(RuntimeError, match=message):
         wb.check(idle, isolate=False)
+
+
+@SHORTAGES
+def test_running_out_while_working_out_the_tolerance_is_not_a_mismatch(monkeypatch, exhaust, message):
+    @wb.op(inputs=lambda: {"x": torch.randn(16, 256, dtype=torch.bfloat16)})
+    def gram(x):
+        return (x @ x.T).float()
+
+    rounded = gram.impl(lambda x: (x @ x.T).float() * (1 + 2**-14), name="rounded")
+    assert wb.check(rounded, isolate=False).passed
+    monkeypatch.setattr(_tolerance.Shadowed, "run", lambda *_: exhaust())
+    with pytest.raises(RuntimeError, match=message):
+        wb.check(rounded, isolate=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "error"), [("out of memory", torch.OutOfMemoryError), ("an illegal memory access", wb.Mismatch)]
+)
+def test_a_worker_whose_gpu_is_full_does_not_blame_the_kernel(text, error):
+    @doubling().impl
+    def losing_the_context(x):
+        def synchronize():
+            raise RuntimeError(f"CUDA error: {text}")
+
+        torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
+        return x + x
+
+    with pytest.raises(error, match=text):
+        wb.check(losing_the_context, isolate=True, thorough=False)
 
 
 @pytest.mark.parametrize(("cause", "is_full"), [(torch.OutOfMemoryError(), True), (RuntimeError("it waits"), False)])

@@ -273,3 +273,15 @@ def test_a_16_bit_scatter_may_round_after_each_term():
     assert check(one_at_a_time, scatter, x, rows)
     with rejects("is wrong"):
         check(lambda x, rows: one_at_a_time(x[1:], rows[1:]), scatter, x, rows)
+
+
+def test_a_reference_that_looks_values_up_among_themselves_still_gets_the_modelled_tolerance():
+    def by_rank(x, weight, dtype=FP32):
+        hidden = x.float() @ weight.float()
+        ordered = hidden.sort(1).values
+        return (ordered.gather(1, torch.searchsorted(ordered, hidden)).to(dtype).float() @ weight.float()).to(BF16)
+
+    example = torch.randn(8, 64).to(BF16), torch.randn(64, 64).to(BF16)
+    assert check(lambda x, weight: by_rank(x, weight, BF16), by_rank, *example)
+    with rejects("is wrong"):
+        check(lambda x, weight: by_rank(x, weight) * 1.03, by_rank, *example)
