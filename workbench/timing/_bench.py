@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from serving_kernels.graphs import CaptureError
 
 from ..checking import TIMEOUT, Checker, Mismatch, check_case
-from ..common import Progress, interleaved, tensors_in, version_of
+from ..common import Progress, bits, interleaved, tensors_in, version_of
 from ..declaring import Case, Impl, Inputs, Op, label, plain, producer_of, timed_source
 from ..isolation import AnyWorker, WorkerKilled, WorkerLost, make_worker
 from ._floors import Floors, measure_floors
@@ -45,9 +45,25 @@ class Timer(Checker):
             return reason, ""
         return None, version_of(impl.requires) if impl.requires else ""
 
-    def graph_timer(self, case: Case, cache: str) -> GraphTimer:
+    def changed_by_peers(self, case: Case, names: Iterable[str]) -> list[str]:
+        """The inputs that these candidates' peers change, although the op does not.
+
+        Unless those are restored, every candidate is timed on what a peer left behind, such as logits that it masked.
+        """
+        if not (peers := [name for name in names if self.impls[name].is_peer]):
+            return []
+        inputs = self.inputs(case)
+        given = {p: t for p, t in tensors_in(inputs).items() if not (self.op._writes(p) or self.op._is_scratch(p))}
+        before = {path: tensor.clone() for path, tensor in given.items()}
+        changed = set()
+        for name in peers:
+            self.launcher(name, case, {})[0](**inputs)
+            changed |= {path for path, tensor in given.items() if not torch.equal(bits(tensor), bits(before[path]))}
+        return sorted(changed)
+
+    def graph_timer(self, case: Case, cache: str, also_restored: Sequence[str] = ()) -> GraphTimer:
         expected = self.for_case(case).expected
-        updated = [name for name in expected.written if name not in expected.overwritten]
+        updated = [*(name for name in expected.written if name not in expected.overwritten), *also_restored]
         returned_bytes = sum(expected.native[name].nbytes for name in expected.returned)
         return GraphTimer(functools.partial(self.inputs, case), cache, updated, returned_bytes, self.op.producer)
 
@@ -63,10 +79,10 @@ class Timer(Checker):
         self, case: Case, launches: dict[str, int], faults: dict[str, str], rounds: int, chain_cache: str
     ) -> list[Timing]:
         launchers, configs = zip(*(self.launcher(name, case, {}) for name in launches), strict=True)
-        samples = {}
+        samples, changed = {}, self.changed_by_peers(case, launches)
         for cache in ("warm", "cold"):
             torch.cuda.empty_cache()  # the last graphs' memory cannot be freed during a capture
-            graph_timer = self.graph_timer(case, cache)
+            graph_timer = self.graph_timer(case, cache, changed)
             sized = [(launch, _CAPTURES, graph_timer.calls_for(launch)) for launch in launchers]
             samples[cache] = interleaved([graph_timer.sampler(*each) for each in sized], rounds)
             if cache == "cold":

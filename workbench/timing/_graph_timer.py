@@ -28,7 +28,7 @@ class GraphTimer:
     """Times launchers on one case by replaying a CUDA graph of many calls.
 
     With a cold cache, each call in the graph has its own buffers, and L2 is flushed before each replay. With a warm
-    one, all calls share one set. `updated` names the tensors that a call both reads and writes, which are restored
+    one, all calls share one set. `updated` names the inputs that any of the launchers changes, which are restored
     before each replay. `producer` is what `chain_sampler` runs before each call.
     """
 
@@ -87,7 +87,7 @@ class GraphTimer:
     def sampler(self, launch: Callable[..., Any], captures: int = 1, calls: int | None = None) -> Sampler:
         """Make a sampler that rotates through `captures` graphs, since two captures of a kernel differ a little."""
         count = calls or self.calls
-        for inputs in self.sets[:2]:
+        for inputs in self.sets[: max(count, 2)]:  # a launcher may prepare each set of weights at its first use
             launch(**inputs)
         graphs = [self._capture(launch, count) for _ in range(captures)]
         for graph, _ in graphs:
@@ -117,6 +117,7 @@ class GraphTimer:
         """Capture the chain without the op. An error here is the producer's, and no candidate's."""
         if (count := calls or self.calls) not in self._empty_chains:
             link = self._linked(lambda **_: None)
+            self._restore()  # a producer may copy the inputs' values, to write them again before each call
             try:
                 for inputs in self.sets:  # a producer may make operands for each set, which must not be captured
                     link(**inputs)
@@ -138,10 +139,13 @@ class GraphTimer:
 
         return link
 
-    def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
-        start, end = self._events
+    def _restore(self) -> None:
         if self._updated:
             copy_each(self._updated, self._originals)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
+        start, end = self._events
+        self._restore()
         if self._flush_buffer is not None:
             self._flush_buffer.sum()  # flushes L2 by reading; writes would leave dirty lines for the kernel to evict
         keep_gpu_busy(microseconds=200)

@@ -156,6 +156,11 @@ class Bench(Savable):
         return rows
 
     @property
+    def _compared_rows(self) -> list[dict[str, Any]]:
+        with_peer = {row["case"] for row in self._rows if row["peer"]}
+        return [row for row in self._rows if row["case"] in with_peer or not with_peer]
+
+    @property
     def frame(self) -> DataFrame:
         """A row for each implementation and case. `ratio` is to the case's fastest peer; above 1 is faster."""
         columns = [{k: v for k, v in row.items() if k != "parameters"} for row in self._rows]
@@ -165,8 +170,11 @@ class Bench(Savable):
 
     @property
     def speedups(self) -> dict[str, float]:
-        """The geometric mean of the ratios of each of the op's own implementations."""
-        own = group_by((row for row in self._rows if not row["peer"]), lambda row: row["impl"])
+        """The geometric mean of the ratios of each of the op's own implementations.
+
+        If a peer ran on some cases, the others do not count: their ratios are to the first implementation.
+        """
+        own = group_by((row for row in self._compared_rows if not row["peer"]), lambda row: row["impl"])
         return {name: statistics.geometric_mean(row["ratio"] for row in rows) for name, rows in own.items()}
 
     def regressions(self, old: "Bench", tolerance: float = 0.05) -> list[Change]:

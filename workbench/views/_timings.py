@@ -1,6 +1,7 @@
 """The page of a benchmark."""
 
 import math
+import re
 from typing import Any
 
 from ..common import group_by, handles
@@ -35,15 +36,15 @@ def bench_page(bench: Bench) -> Page:
     has_flops = any(row["flops"] for row in rows)
     table = [_table_row(row, varying, row is group[0], has_flops) for group in by_case for row in group]
     versions = ", ".join(f"{c.name} {c.source}" for c in bench.entrants if c.is_peer and c.source)
-    baseline = "the fastest peer" if any(candidate.is_peer for candidate in bench.entrants) else bench.entrants[0].name
+    baseline = "the fastest peer" if any(row["peer"] for row in rows) else bench.entrants[0].name
     disproved = [group[0]["case"] for group in by_case if group[0]["flops"] and not group[0]["compute_floor_us"]]
     return Page(
         headline,
         [
-            *(_summary(name, mean, rows, baseline) for name, mean in bench.speedups.items() if name != baseline),
+            *(_summary(n, mean, bench._compared_rows, baseline) for n, mean in bench.speedups.items() if n != baseline),
             table,
             *(f"{row['impl']} is timed, but wrong at {row['case']}: {row['fault']}" for row in rows if row["fault"]),
-            *(f"Left out: {reason}" for reason in bench.left_out),
+            *_left_out(bench.left_out),
             *(_DISPROVED.format(case and f" at {case}") for case in disproved[:1]),
             Small(f"With {fixed}." if fixed else ""),
             Small(f"Microseconds per call in a CUDA graph. Rates, floor and ratio are for the time {bench.method}."),
@@ -51,6 +52,15 @@ def bench_page(bench: Bench) -> Page:
             Small(f"{provenance(bench)}." + (f" Peers: {versions}." if versions else "")),
         ],
     )
+
+
+def _left_out(reasons: list[str]) -> list[str]:
+    """A reason that holds on several cases is given once."""
+    alike = group_by(reasons, lambda reason: re.sub(r" at [^:]*:", " at {}:", reason, count=1))
+    return [
+        f"Left out: {same[0] if len(same) == 1 else text.replace('{}', count(len(same), 'case'), 1)}"
+        for text, same in alike.items()
+    ]
 
 
 def _floors(floors: Floors, chain: bool) -> str:

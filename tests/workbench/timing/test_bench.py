@@ -42,6 +42,21 @@ def test_ratios_are_to_each_cases_fastest_peer():
     assert bench.plot(roofline=True).data[-1].y == (2000, 2000)
 
 
+def test_a_case_that_no_peer_ran_does_not_count_towards_the_speedup():
+    bench = made_up({"tiled": (2, 12), "peer": (6, 99)})
+    bench = dataclasses.replace(bench, timings=bench.timings[:-1], left_out=["peer at tokens=3: it takes one token"])
+    assert bench.speedups == {"tiled": pytest.approx(3)}
+    assert "Left out: peer at tokens=3: it takes one token" in repr(bench)
+
+
+def test_a_peer_that_ran_on_no_case_is_not_the_baseline_and_its_reason_is_given_once():
+    bench = made_up({"tiled": (2, 12), "peer": (6, 99)})
+    reasons = [f"peer at tokens={tokens}: it takes fp8" for tokens in (1, 3)]
+    text = repr(dataclasses.replace(bench, timings=bench.timings[::2], left_out=reasons))
+    assert "fastest peer" not in text
+    assert [line for line in text.splitlines() if "fp8" in line] == ["Left out: peer at 2 cases: it takes fp8"]
+
+
 def test_verdicts_on_simulated_noise():
     rng = np.random.default_rng(0)
 

@@ -6,7 +6,8 @@ import types
 import pytest
 import torch
 
-from workbench.timing import GraphTimer, _graph_timer
+import workbench as wb
+from workbench.timing import GraphTimer, Timer, _bench, _graph_timer
 
 
 @pytest.fixture
@@ -43,6 +44,40 @@ def gpu(monkeypatch):
     for name in ("ones", "zeros"):
         monkeypatch.setattr(torch, name, lambda *_, **__: scratch)
     return gpu
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_nothing_is_timed_on_the_inputs_that_a_peer_has_overwritten(gpu, monkeypatch, cache):
+    """A call takes 1 us for each positive element. The producer writes the values that it first saw, as ours do."""
+    first_seen = {}
+
+    def kernel(work):
+        return work() if gpu.captured is None else gpu.captured.append(work)
+
+    def producer(x):
+        values = first_seen.setdefault(x, x.clone())
+        kernel(lambda: x.copy_(values))
+
+    def counting(x):
+        kernel(lambda: gpu.run("op", int((x > 0).sum())))
+        return x + 1
+
+    def masking(x):
+        result = counting(x)
+        kernel(lambda: x[1:].zero_())
+        return result
+
+    op = wb.op(inputs=lambda: {"x": torch.full((8,), 2.0)}, producer=producer, name="increment")(lambda x: x + 1)
+    ours = op.impl(counting)
+    peer = op.peer(masking, adapter=lambda peer, x: peer(x=x.clone()))
+    monkeypatch.setattr(GraphTimer, "host_time", lambda *_: 1.0)
+    monkeypatch.setattr(_bench, "count_flops", lambda *_: 0)
+    timer = Timer([ours, peer])
+    assert [timer.changed_by_peers({}, names) for names in (["counting"], ["counting", "masking"])] == [[], ["x"]]
+    own, rival = timer.time({}, {"counting": 1, "masking": 2}, {}, 5, cache)
+    for samples in (own.cold, own.warm, own.chain, rival.cold, rival.chain):
+        assert samples == pytest.approx([8] * 5, abs=0.05)
 
 
 @pytest.mark.parametrize("cache", ["cold", "warm"])
