@@ -71,7 +71,9 @@ def test_no_memory_is_touched_before_the_previous_kernel_ends(tmp_path, impl):
     listings = list(sass(lambda: impl.function(**meta_inputs(impl.op, first_case(impl.op)), PDL=True), tmp_path))
     assert listings
     for code in listings:
-        assert code.index("ACQBULK") < re.search(r"LDG|STG|ATOMG|REDG", code).start()
+        # `down_dots` loads its weights ahead, which a test below shows to be safe.
+        accesses = r"STG|ATOMG|REDG" if code.startswith(".down_dots") else r"LDG|STG|ATOMG|REDG"
+        assert code.index("ACQBULK") < re.search(accesses, code).start()
 
 
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
@@ -116,7 +118,26 @@ def test_the_largest_block_of_subwarps_has_room_for_the_largest_histogram():
     assert len(compiled) == 1
 
 
-def test_fp8_experts_at_one_token_need_no_sort_and_stream_their_weights_into_wgmma(tmp_path):
+def test_fp8_experts_stream_their_weights_into_wgmma(tmp_path):
+    given = meta_inputs(wb.ops["fused_experts"], {"tokens": 16, "format": "fp8", "hidden": 256, "intermediate": 256})
+    listings = sass(lambda: wb.ops["fused_experts"]["triton"].function(**given), tmp_path)
+    products = [code for code in listings if "QGMMA" in code]
+    assert [(bool(re.search(r"LDGSTS\S*\.128", code)), "STL" in code) for code in products] == [(True, False)] * 2
+
+
+def test_at_one_token_only_the_second_kernel_loads_ahead_and_the_first_waits_before_it_lets_that_start(tmp_path):
     given = meta_inputs(wb.ops["fused_experts"], {"tokens": 1, "format": "fp8", "hidden": 7168, "intermediate": 256})
-    code = next(sass(lambda: sk.fused_experts(**given), tmp_path))
-    assert ("QGMMA" in code, bool(re.search(r"LDGSTS\S*\.128", code)), "STL" in code) == (True, True, False)
+    first, second = sass(lambda: sk.fused_experts(**given), tmp_path)
+    assert first.index("ACQBULK") < min(first.index("PREEXIT"), first.index("LDG"))
+    assert second.index("LDG.E.128") < second.index("ACQBULK") < second.index("STG")
+    assert "STL" not in first + second
+
+
+def test_on_sm_90_a_step_waits_for_wgmma_before_the_next_one_overwrites_its_dequantised_weights(tmp_path):
+    op, config = wb.ops["fused_experts"], {"BLOCK_M": 128, "JOINED": True, "UP_WARPS": 8, "DOWN_N": 128}
+    given = meta_inputs(op, {"tokens": 4096, "format": "int4", "hidden": 512, "intermediate": 512})
+    products = [code for code in sass(lambda: op["triton"].function(**given, **config), tmp_path) if "HGMMA" in code]
+    assert len(products) == 2
+    for code in products:
+        end_of_step = code[code.rindex("HGMMA") :].partition("BRA")[0]
+        assert "WARPGROUP.DEPBAR.LE gsb0, 0x0" in end_of_step

@@ -28,24 +28,39 @@ def assert_out_is_right(inputs):
     Expectation(OP, inputs).verify({"out": inputs["out"]})
 
 
-@pytest.mark.parametrize(
-    ("case", "config"),
-    [
-        (RAGGED_FP8 | {"routing": "invalid"}, {"UP_N": 128, "DOWN_N": 256, "TALL": False}),
-        (RAGGED_FP8 | {"activation": "gpt_oss", "tokens": 1}, {"SPLIT_K": 2, "INLINE_QUANT": True, "DOWN_N": 128}),
-        (RAGGED_FP8 | {"intermediate": 128, "routing": "one expert"}, {"DOWN_N": 128}),
-        (
-            SMALL | {"tokens": 5, "hidden": 72, "activation": "gpt_oss", "routing": "invalid"},
-            {"SPLIT_K": 8, "SORT": False},
-        ),
-    ],
-    ids=["quantised in the epilogue", "split and quantised inline", "quantised by the second product", "not sorted"],
-)
+DOTS = {"DOTS": True, "UP_N": 8, "DOWN_N": 8, "UP_WARPS": 1, "DOWN_WARPS": 1, "DOWN_STAGES": 2}
+GPT_OSS = {"activation": "gpt_oss", "routing": "invalid"}
+WAYS = {
+    "quantised in the epilogue": (RAGGED_FP8 | {"routing": "invalid"}, {"UP_N": 128, "DOWN_N": 256, "TALL": False}),
+    "split and quantised inline": (
+        RAGGED_FP8 | {"activation": "gpt_oss", "tokens": 1},
+        {"SPLIT_K": 2, "INLINE_QUANT": True, "DOWN_N": 128},
+    ),
+    "quantised by the second product": (RAGGED_FP8 | {"routing": "one expert"}, {"INLINE_QUANT": True, "DOWN_N": 128}),
+    "joined, with two tiles a program": (RAGGED_FP8 | {"intermediate": 128}, {"JOINED": True, "DOWN_TILES": 2}),
+    "not sorted": (SMALL | GPT_OSS | {"tokens": 5, "hidden": 72}, {"SPLIT_K": 8, "SORT": False, "JOINED": True}),
+    # Each expert gets one slot from each token, so its last block just fits in the short tile, or just does not.
+    "a short last block": (SMALL | {"tokens": 48}, {"BLOCK_M": 32, "SHORT_M": 16, "TALL": False}),
+    "a longer last block": (SMALL | {"tokens": 17}, {"BLOCK_M": 32, "SHORT_M": 16}),
+    "dots with biases": (SMALL | GPT_OSS | {"experts": 3, "top_k": 3, "tokens": 2, "shared": True}, DOTS),
+    "dots in several steps": (RAGGED_FP8 | {"tokens": 1, "top_k": 3, "experts": 3, "hidden": 520}, DOTS),
+}
+
+
+@pytest.mark.parametrize(("case", "config"), WAYS.values(), ids=WAYS)
 def test_each_way_through_the_kernels(case, config):
     given = make_inputs(OP, case)
     with MarkedAllocations():
         OP["triton"](**given, **config)
     assert_out_is_right(given)
+
+
+def test_the_float64_result_of_fp8_experts_still_quantises_the_activations():
+    """Without that it would be 4% from every right kernel, and `tune_moe` would reject them all."""
+    expected = Expectation(OP, make_inputs(OP, RAGGED_FP8))
+    precise, native = expected.precise["out"], expected.native["out"]
+    assert precise.dtype == torch.float64
+    assert (precise - native).norm() < 0.02 * precise.norm()
 
 
 def test_the_reference_is_the_formula():
@@ -58,7 +73,7 @@ def test_the_reference_is_the_formula():
     torch.testing.assert_close(sk.fused_experts(**given, backend="reference").double(), expected, rtol=0.01, atol=0.01)
 
 
-@pytest.mark.parametrize("config", [None, {"BLOCK_K": 64}, {"BLOCK_K": 256, "INLINE_QUANT": True}], ids=str)
+@pytest.mark.parametrize("config", [None, {"BLOCK_K": 64}, {"BLOCK_K": 256, "INLINE_QUANT": True}, DOTS], ids=str)
 def test_no_tile_spans_two_blocks_of_scales_or_reads_past_the_weights(config):
     """The gate is 128 * 1 * 1 + 128 * 2 * 3 + 64 * 4 * 0.5 = 1024, and so is up. NaN follows each row of weights."""
 
@@ -99,10 +114,11 @@ def test_chunks_and_writing_in_place_change_no_bit(target, monkeypatch):
     assert torch.equal(given[target], expected)
 
 
-def test_offsets_are_64_bit():
+@pytest.mark.parametrize("config", [{}, DOTS], ids=["tiles", "dots"])
+def test_offsets_are_64_bit(config):
     """The third expert and the third token start 2^31 elements in. On a CPU, untouched pages take no memory."""
     given = make_inputs(OP, SMALL | {"experts": 3, "top_k": 3})
-    expected = sk.fused_experts(**given | {"out": None}, backend="triton")
+    OP["triton"](**given | {"out": (expected := torch.empty_like(given["out"]))}, **config)
     memory, start = torch.empty(2**31 + 2**16, dtype=torch.bfloat16, device=DEVICE), iter(range(0, 2**16, 2**12))
 
     def spread(tensor):
@@ -110,8 +126,8 @@ def test_offsets_are_64_bit():
         return memory.as_strided(tensor.shape, (2**30, *tensor.stride()[1:]), next(start)).copy_(tensor)
 
     experts = sk.Experts(spread(given["experts"].gate_up), spread(given["experts"].down))
-    got = sk.fused_experts(spread(given["hidden"]), experts, given["weights"], given["ids"], backend="triton")
-    assert torch.equal(got, expected)
+    OP["triton"](**given | {"hidden": spread(given["hidden"]), "experts": experts}, **config)
+    assert torch.equal(given["out"], expected)
 
 
 def experts_of(**changes):

@@ -25,6 +25,7 @@ from serving_kernels.moe.experts._packed_layout import unpack_matrix
 from serving_kernels.moe.experts.product_kernels import Product, matrix_of
 from serving_kernels.runtime import compile_only, interpret
 from serving_kernels.runtime.dispatch._call_signature import describe
+from serving_kernels.runtime.target import capability
 from tests.support import DEVICE
 from workbench.checking import Expectation
 from workbench.declaring import MarkedAllocations, make_inputs, meta_inputs
@@ -102,7 +103,7 @@ def loaded(experts, dtype, block_k):
     rows, depth = experts.hidden_size, experts.intermediate_size
     product = Product(
         rows, depth, 16, rows, block_k, 1, group_size=experts.group_size, packing=experts.packing,
-        zero_points=experts.down_zero is not None, row_words=depth // 8,
+        zero_points=experts.down_zero is not None, row_words=depth // 8, capability=capability(DEVICE),
     )  # fmt: skip
     out = torch.empty(rows, depth, dtype=dtype, device=DEVICE)
     matrix = matrix_of(experts.down, experts.down_scale, zeros=experts.down_zero)

@@ -6,7 +6,7 @@ from ...runtime import arguments as check
 from ...runtime.dispatch import Value, shipped_op
 from ...runtime.sizes import next_power_of_2
 from ..postprocess import MAX_SHARED_EXPERTS, MAX_SLOTS
-from ._packed_layout import GROUP_SIZES, INT4, MXFP4, PACKED_FORMATS
+from ._packed_layout import GROUP_SIZES, INT4, MXFP4, PACKED_FORMATS, unpack_codes, unpack_scales
 from ._types import (
     ACTIVATIONS,
     FP8,
@@ -72,7 +72,7 @@ def fused_experts(
     With fp8 experts, the input of each product is quantised per token and 128 columns. With 4-bit experts, each weight
     is rounded to the dtype of `hidden` as it is loaded.
 
-    The slots are added in order in fp32, and then `shared` [tokens, H] is added, so a call always gives the same bits.
+    The slots are added in fp32, and then `shared` [tokens, H] is added. A call always gives the same bits.
     `out` receives the result. It may be `hidden` or `shared` itself, but otherwise must share no memory with an input.
     """
     check_hidden(hidden, experts)

@@ -40,10 +40,22 @@ def _low_half(words, DTYPE: tl.constexpr):
 
 @triton.jit
 def _in_order(first, second, third, fourth, DTYPE: tl.constexpr, P: tl.constexpr):
-    """The arguments are [block_n, words], and hold the pairs j = 0 to 3. Return their halves [block_n, block_k]."""
-    pairs = tl.join(tl.join(first, third), tl.join(second, fourth)).reshape(P.block_n, P.block_k // _RUN, 4, 4)
+    """The arguments are [rows, words], and hold the pairs j = 0 to 3. Return their halves [rows, block_k]."""
+    ROWS: tl.constexpr = first.shape[0]
+    pairs = tl.join(tl.join(first, third), tl.join(second, fourth)).reshape(ROWS, P.block_k // _RUN, 4, 4)
     pairs = pairs.permute(0, 1, 3, 2)
-    return tl.join(_low_half(pairs, DTYPE), _low_half(pairs >> 16, DTYPE)).reshape(P.block_n, P.block_k)
+    return tl.join(_low_half(pairs, DTYPE), _low_half(pairs >> 16, DTYPE)).reshape(ROWS, P.block_k)
+
+
+@triton.jit
+def _pair(words, start, P: tl.constexpr):
+    """Add the lowest code of each half of a word to that half of `start`."""
+    if P.zero_points or P.capability == 0:
+        pair = (words & 0xF000F) + start
+    else:  # `words & 0xF000F | start` in one instruction. The compiler would take one for each constant.
+        operands = [words, tl.full(words.shape, start, tl.int32)]
+        pair = tl.inline_asm_elementwise("lop3.b32 $0, $1, 0xF000F, $2, 0xEA;", "=r,r,r", operands, tl.int32, True, 1)
+    return pair
 
 
 @triton.jit
@@ -53,12 +65,12 @@ def _integers(words, zeros, DTYPE: tl.constexpr, P: tl.constexpr):
     BASE_BITS: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0x4300
     EXCESS: tl.constexpr = _SYMMETRIC_ZERO if zeros is None else 16
     if zeros is None:
-        start = BASE_BITS * 0x10001
+        start: tl.constexpr = BASE_BITS * 0x10001
     else:  # the excess keeps the difference positive
         start = _repeated((BASE_BITS + EXCESS - (zeros & 15)) * 0x10001, P.block_k // 8)
     codes = _in_order(
-        (words & 0xF000F) + start, (words >> 4 & 0xF000F) + start, (words >> 8 & 0xF000F) + start,
-        (words >> 12 & 0xF000F) + start, DTYPE, P,
+        _pair(words, start, P), _pair(words >> 4, start, P), _pair(words >> 8, start, P), _pair(words >> 12, start, P),
+        DTYPE, P,
     )  # fmt: skip
     return codes - tl.full([], BASE + EXCESS, DTYPE)
 
@@ -93,7 +105,7 @@ def _scaled(values, scales):
 
 
 @triton.jit
-def _load_scales(matrix, expert, rows, step, P: tl.constexpr):
+def _load_scales(matrix, expert, rows, step, DTYPE: tl.constexpr, P: tl.constexpr):
     BITS: tl.constexpr = 8 if P.packing == "mxfp4" else 32 if P.packing == "int4_fp32" else 16
     words = matrix.scales + expert * matrix.scale_expert_stride
     fields = _load_groups(words, matrix.scale_row_stride, rows, step, BITS, P)
@@ -101,6 +113,9 @@ def _load_scales(matrix, expert, rows, step, P: tl.constexpr):
         scales = _low_half(tl.maximum((fields & 255) << 7, 64), tl.bfloat16)  # 2^-127 is subnormal
     elif P.packing == "int4_fp32":
         scales = fields.to(tl.float32, bitcast=True)
+    elif P.packing == "int4_bf16" and DTYPE.is_fp16():
+        # If LLVM saw a bf16 being widened, it would multiply in fp16, which lacks the range for such a scale.
+        scales = (fields << 16).to(tl.float32, bitcast=True)
     else:
         scales = _low_half(fields, tl.bfloat16 if P.packing == "int4_bf16" else tl.float16)
     return scales
@@ -108,12 +123,12 @@ def _load_scales(matrix, expert, rows, step, P: tl.constexpr):
 
 @triton.jit
 def load_packed(matrix, expert, rows, step, DTYPE: tl.constexpr, P: tl.constexpr):
-    """Return one step's weights [block_n, block_k], rounded to `DTYPE`. Terms past the end have a scale near 0."""
+    """Return one step's weights [rows, block_k], rounded to `DTYPE`. Terms past the end have a scale near 0."""
     step = tl.cast(step, tl.int32)
     columns = step * (P.block_k // 8) + tl.arange(0, P.block_k // 8)[None, :]
     pointers = matrix.data + expert * matrix.expert_stride + rows[:, None] * P.row_words + columns
     words = tl.load(pointers, columns < P.depth // 8, other=0) if P.depth % P.block_k else tl.load(pointers)
-    scales = _load_scales(matrix, expert, rows, step, P)
+    scales = _load_scales(matrix, expert, rows, step, DTYPE, P)
     if P.packing == "mxfp4":
         values = _e2m1(words, P)
     elif P.zero_points:
@@ -122,3 +137,13 @@ def load_packed(matrix, expert, rows, step, DTYPE: tl.constexpr, P: tl.constexpr
     else:
         values = _integers(words, None, DTYPE, P)
     return _scaled(values, scales).to(DTYPE)
+
+
+@triton.jit
+def await_operands(P: tl.constexpr):
+    """Call this at the end of each step. wgmma reads its weights from the registers while later instructions run.
+
+    Triton 3.6 lets the next step overwrite those registers too early, which with large tiles gives wrong results.
+    """
+    if P.capability == 90:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)

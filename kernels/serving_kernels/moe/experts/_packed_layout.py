@@ -46,11 +46,21 @@ def pack_zeros(zeros: Tensor) -> Tensor:
     return pack_scales(zeros[:, 0::2] | zeros[:, 1::2] << 4)
 
 
+def unpack_codes(words: Tensor) -> Tensor:
+    """The codes [..., rows, depth], as uint8."""
+    return nibbles(words).unflatten(-1, (-1, 8, 4)).mT.flatten(-3)
+
+
+def unpack_scales(words: Tensor, packing: str, groups: int) -> Tensor:
+    """The scales [..., rows, groups], in their own type."""
+    return _reinterpreted(words.mT, SCALE_DTYPES[packing])[..., :groups]
+
+
 def unpack_matrix(words: Tensor, scales: Tensor, zeros: Tensor | None, packing: str, group_size: int) -> Tensor:
     """One matrix [rows, depth] in fp32."""
-    codes = nibbles(words).unflatten(1, (-1, 8, 4)).mT.reshape(len(words), -1, group_size)
+    codes = unpack_codes(words).unflatten(1, (-1, group_size))
     groups = codes.shape[1]
-    factors = _reinterpreted(scales.T, SCALE_DTYPES[packing])[:, :groups, None]
+    factors = unpack_scales(scales, packing, groups)[:, :, None]
     if packing == MXFP4:
         magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device=words.device)
         values = torch.cat((magnitudes, -magnitudes))[codes.int()]

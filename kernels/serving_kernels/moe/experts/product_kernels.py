@@ -11,12 +11,14 @@ from torch import Tensor
 
 from ...runtime.sizes import cdiv
 from ...runtime.target import capability
-from ._packed_kernels import load_packed
+from ._packed_kernels import await_operands, load_packed
 from .value_kernels import SCALE_BLOCK, quantize
 
 # The shared memory that a pipeline may take, by compute capability. It leaves room for the scales and the epilogue.
 _PIPELINE_KIB = {80: 152, 90: 216, 100: 200}
 _SMALL_PIPELINE_KIB = 96
+# Which rows of weights an operand holds. A product that is not gated has only the first kind.
+_GATE, _UP, _BOTH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Product(NamedTuple):
@@ -29,8 +31,10 @@ class Product(NamedTuple):
     block_k: int  # terms in a step; with fp8, exactly one block of scales
     stages: int
     splits: int = 1  # programs that share a tile's sum
+    tiles: int = 1  # consecutive ones that one program computes
     tall: bool = False  # whether the weights are the left operand of the tensor cores
     gated: bool = False  # whether each output has two rows of weights, gate and up
+    joined: bool = False  # whether the gate and up rows form one operand
     interleaved: bool = False
     fp8: bool = False
     biased: bool = False
@@ -38,6 +42,7 @@ class Product(NamedTuple):
     group_size: int = 0
     packing: str = ""
     zero_points: bool = False
+    capability: int = 0  # for inline assembly; 0 in the interpreter
     row_words: int = 0  # the row stride: Triton cannot tell that an argument such as gpt-oss's 360 is 16-byte aligned
 
 
@@ -47,7 +52,7 @@ def fitted(product: Product, x: Tensor) -> Product:
     bits = 6 if product.group_size else 8 if product.fp8 else 16  # with the scales and zero points, at most
     stage_bytes = weights * bits // 8 + product.block_m * product.block_k * x.itemsize
     room = _PIPELINE_KIB.get(capability(x.device), _SMALL_PIPELINE_KIB) * 1024 // stage_bytes
-    steps = cdiv(product.depth, product.block_k * product.splits)
+    steps = cdiv(product.depth, product.block_k * product.splits) * product.tiles
     return product._replace(stages=max(1, min(product.stages, room, steps + 1)))
 
 
@@ -79,24 +84,31 @@ def matrix_of(
 
 
 @triton.jit
-def _weight_rows(outputs, UP: tl.constexpr, P: tl.constexpr):
-    return 2 * outputs + UP if P.interleaved else outputs + UP * P.outputs
+def _weight_rows(outputs, is_up, P: tl.constexpr):
+    return 2 * outputs + is_up if P.interleaved else outputs + is_up * P.outputs
 
 
 @triton.jit
-def _tile_outputs(tile, P: tl.constexpr):
-    """Outputs past the end repeat earlier ones, so that loads need no mask for them. They are never stored."""
-    outputs = tile * P.block_n + tl.arange(0, P.block_n)
+def _tile_rows(tile, PART: tl.constexpr, P: tl.constexpr):
+    """Return an operand's rows of weights, and whether each is an up row.
+
+    Outputs past the end repeat earlier ones, so that loads need no mask for them. They are never stored.
+    """
+    if PART == _BOTH:  # in turns of 8, so that the tensor cores leave an output's two sums in one thread
+        lanes = tl.arange(0, 2 * P.block_n)
+        outputs, is_up = tile * P.block_n + lanes // 16 * 8 + lanes % 8, lanes // 8 % 2
+    else:
+        outputs, is_up = tile * P.block_n + tl.arange(0, P.block_n), PART
     if P.outputs % P.block_n:
         # The scales of 4-bit weights run along the outputs, and a remainder keeps their loads wide.
         outputs = outputs % P.outputs if P.group_size else tl.minimum(outputs, P.outputs - 1)
-    return outputs
+    return _weight_rows(outputs, is_up, P).to(tl.int64), is_up
 
 
 @triton.jit
-def _load_weights(matrix, expert, tile, step, UP: tl.constexpr, DTYPE: tl.constexpr, P: tl.constexpr):
-    """Return one step's weights [block_n, block_k], and their scale, which broadcasts to [block_m, block_n]."""
-    rows = _weight_rows(_tile_outputs(tile, P), UP, P).to(tl.int64)
+def _load_weights(matrix, expert, tile, step, PART: tl.constexpr, DTYPE: tl.constexpr, P: tl.constexpr):
+    """Return one step's weights [rows, block_k], and their scale, which broadcasts to [block_m, rows]."""
+    rows, is_up = _tile_rows(tile, PART, P)
     if P.group_size:
         weights = load_packed(matrix, expert, rows, step, DTYPE, P)
     else:
@@ -105,12 +117,15 @@ def _load_weights(matrix, expert, tile, step, UP: tl.constexpr, DTYPE: tl.conste
         weights = tl.load(pointers, terms < P.depth, other=0.0) if P.depth % P.block_k else tl.load(pointers)
     scale = 1.0
     if P.fp8:
-        scales = matrix.scales + expert * matrix.scale_expert_stride + step
-        if P.interleaved or P.block_n > SCALE_BLOCK or UP * P.outputs % P.block_n:
-            scale = tl.load(scales + rows // SCALE_BLOCK * matrix.scale_row_stride)[None, :]
-        else:  # all of the tile's rows are in one block
-            block = _weight_rows(tile.to(tl.int64) * P.block_n, UP, P) // SCALE_BLOCK
-            scale = tl.load(scales + block * matrix.scale_row_stride)
+        scales, stride = matrix.scales + expert * matrix.scale_expert_stride + step, matrix.scale_row_stride
+        first = tl.cast(tile, tl.int64) * P.block_n
+        if P.interleaved or P.block_n > SCALE_BLOCK or (PART != _GATE and P.outputs % P.block_n):
+            scale = tl.load(scales + rows // SCALE_BLOCK * stride)[None, :]
+        elif PART == _BOTH:  # the tile's gate rows are all in one block, and so are its up rows
+            up_scale = tl.load(scales + (first + P.outputs) // SCALE_BLOCK * stride)
+            scale = tl.where(is_up == 1, up_scale, tl.load(scales + first // SCALE_BLOCK * stride))[None, :]
+        else:
+            scale = tl.load(scales + _weight_rows(first, PART, P) // SCALE_BLOCK * stride)
     return weights, scale
 
 
@@ -146,11 +161,9 @@ def _accumulate(total, x, x_scale, weights, weight_scale, P: tl.constexpr):
 
 
 @triton.jit
-def _finish(total, matrix, expert, tile, split, UP: tl.constexpr, P: tl.constexpr):
-    if P.tall:
-        total = tl.trans(total)
+def _with_bias(total, matrix, expert, tile, split, PART: tl.constexpr, P: tl.constexpr):
     if P.biased:
-        bias = tl.load(matrix.bias + expert * matrix.bias_stride + _weight_rows(_tile_outputs(tile, P), UP, P))
+        bias = tl.load(matrix.bias + expert * matrix.bias_stride + _tile_rows(tile, PART, P)[0])
         total += tl.where(split == 0, bias.to(tl.float32), 0.0)[None, :]
     return total
 
@@ -162,19 +175,27 @@ def multiply(x, stride, scales, rows, present, matrix, expert, tile, split, P: t
     Return the fp32 sums [block_m, block_n] of the gate and of the up rows. The second is zero unless `P.gated`.
     """
     STEPS: tl.constexpr = (P.depth + P.block_k - 1) // P.block_k
+    WIDTH: tl.constexpr = 2 * P.block_n if P.joined else P.block_n
+    LEFT: tl.constexpr = WIDTH if P.tall else P.block_m
+    RIGHT: tl.constexpr = P.block_m if P.tall else WIDTH
     rows, expert = rows.to(tl.int64), tl.cast(expert, tl.int64)
-    LEFT: tl.constexpr = P.block_n if P.tall else P.block_m
-    RIGHT: tl.constexpr = P.block_m if P.tall else P.block_n
     gate = tl.zeros([LEFT, RIGHT], tl.float32)
     up = tl.zeros_like(gate)
     # Giving the stages here, and not in the launch, pipelines the loads of the scales too.
     for step in tl.range(split * STEPS // P.splits, (split + 1) * STEPS // P.splits, num_stages=P.stages):
         values, scale = _load_activations(x, stride, scales, rows, present, step, P)
-        weights, weight_scale = _load_weights(matrix, expert, tile, step, 0, values.dtype, P)
-        if P.gated:
-            up_weights, up_scale = _load_weights(matrix, expert, tile, step, 1, values.dtype, P)
+        weights, weight_scale = _load_weights(matrix, expert, tile, step, _BOTH if P.joined else _GATE, values.dtype, P)
+        if P.gated and not P.joined:
+            up_weights, up_scale = _load_weights(matrix, expert, tile, step, _UP, values.dtype, P)
             up = _accumulate(up, values, scale, up_weights, up_scale, P)
         gate = _accumulate(gate, values, scale, weights, weight_scale, P)
+        if P.group_size:
+            await_operands(P)
+    if P.tall:
+        gate, up = tl.trans(gate), tl.trans(up)
+    if P.joined:
+        pairs = gate.reshape(P.block_m, P.block_n // 8, 2, 8).permute(0, 1, 3, 2)
+        gate, up = pairs.reshape(P.block_m, P.block_n, 2).split()
     if P.gated:
-        up = _finish(up, matrix, expert, tile, split, 1, P)
-    return _finish(gate, matrix, expert, tile, split, 0, P), up
+        up = _with_bias(up, matrix, expert, tile, split, _UP, P)
+    return _with_bias(gate, matrix, expert, tile, split, _GATE, P), up

@@ -37,8 +37,11 @@ def _product(x: Tensor, counts: list[int], experts: Experts, name: str) -> Tenso
     """Multiply each expert's rows of `x`, which are consecutive, by its matrix `name`."""
     weight, scale, zero, bias = (getattr(experts, name + suffix) for suffix in ("", "_scale", "_zero", "_bias"))
     dtype, x = x.dtype, x.to(torch.promote_types(x.dtype, torch.float32))
+    # The scales, and not the dtype, tell of fp8: a check also runs this on copies in float64.
+    if scale is not None and not experts.packing:
+        x = dequantize(*quantize(x))
     results = [x.new_empty(0, weight.shape[1])]
-    for expert, rows in enumerate((dequantize(*quantize(x)) if weight.dtype == FP8 else x).split(counts)):
+    for expert, rows in enumerate(x.split(counts)):
         if not len(rows):
             continue
         if experts.packing:
