@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 
 from ..declaring import Op, find_op_folder, load_op_folder
+from ._layer_comparison import compare_layers
 from ._moe import post_process, routed_ids
 
 

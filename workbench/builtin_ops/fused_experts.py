@@ -20,7 +20,9 @@ from ._experts import (
     random_experts,
     sglang_experts,
 )
+from ._layer_comparison import compare_if_large
 from ._moe import routed_ids
+from ._packed_peers import HUMMING, MARLIN, checked_once_converted, humming, marlin
 from ._producers import router
 
 
@@ -83,6 +85,7 @@ fused_experts = op(
         _SMALL_PACKED | {"tokens": 2, "format": "mxfp4", "activation": "gpt_oss", "routing": "invalid"},
         _SMALL | {"tokens": 1, "format": "fp8", "hidden": 130, "intermediate": 67, "activation": "gelu_tanh"},
     ],
+    compare=compare_if_large,
     nbytes=experts_bytes,
     flops=experts_flops,
     eager=grouped_experts,
@@ -97,61 +100,74 @@ def auto(hidden: Tensor, **arguments: Any) -> None:
     sk.fused_experts(hidden, **arguments)
 
 
-def _tiles(product: str, *sizes: tuple[int, int]) -> list[dict[str, int]]:
-    return [{f"{product}_N": outputs, f"{product}_WARPS": warps} for outputs, warps in sizes]
+def _ups(*choices: tuple[int, int, int], joined: bool = False) -> list[dict[str, Any]]:
+    return [{"UP_N": n, "UP_WARPS": warps, "UP_STAGES": stages, "JOINED": joined} for n, warps, stages in choices]
+
+
+def _downs(*choices: tuple[int, int, int], tiles: int = 1) -> list[dict[str, Any]]:
+    return [{"DOWN_N": n, "DOWN_WARPS": w, "DOWN_STAGES": stages, "DOWN_TILES": tiles} for n, w, stages in choices]
 
 
 def _configs() -> list[dict[str, Any]]:
-    """The combinations that suit a few tokens, a batch that is limited by memory, and one limited by arithmetic."""
-    fixed = {"BLOCK_M": 16, "BLOCK_K": 64, "TALL": True, "SORT": True, "SPLIT_K": 1, "INLINE_QUANT": False}
-    narrow, wide = _tiles("UP", (32, 4), (64, 4)), _tiles("UP", (64, 4), (128, 4), (128, 8))
+    """Each regime combines its settings with the first products and second products that were fast in it."""
+    fixed = {"DOTS": False, "BLOCK_M": 16, "SHORT_M": 256, "BLOCK_K": 64, "TALL": True, "SORT": True, "SPLIT_K": 1}
+    short_steps = grid(BLOCK_M=[16, 32, 64], BLOCK_K=128)
+    long_steps = grid(BLOCK_M=[16, 32], SHORT_M=16, BLOCK_K=256) + grid(BLOCK_M=64, SHORT_M=32, BLOCK_K=64)
+    narrow = _ups((64, 4, 3)) + _ups((32, 4, 3), joined=True)
     regimes = [
-        (grid(SORT=False, SPLIT_K=[1, 2, 4, 8], BLOCK_K=[64, 128], INLINE_QUANT=[False, True]), narrow),
-        (grid(BLOCK_M=[16, 32, 64], SPLIT_K=[1, 2], BLOCK_K=[64, 128]), wide),
-        (grid(BLOCK_M=[16, 32], BLOCK_K=256) + grid(SORT=False, SPLIT_K=[1, 2, 4], BLOCK_K=256), _tiles("UP", (64, 4))),
-        (grid(BLOCK_M=128, TALL=[True, False]) + grid(BLOCK_M=64, TALL=False), wide),
+        # A few tokens.
+        (grid(DOTS=True), _ups((4, 4, 4), (8, 4, 4), (4, 16, 4)), _downs((4, 4, 3), (4, 4, 4), (4, 8, 3), (8, 4, 4))),
+        (grid(SORT=False, SPLIT_K=[1, 2, 4], BLOCK_K=[128, 256]), _ups((32, 4, 4), joined=True), _downs((64, 4, 4))),
+        # Limited by reading the weights, or by dequantising them.
+        (short_steps, narrow + _ups((128, 4, 3), (128, 8, 4)), _downs((128, 4, 3)) + _downs((128, 4, 4), tiles=4)),
+        (long_steps, narrow, _downs((64, 4, 3), (128, 4, 3))),
+        # Limited by the tensor cores.
+        (
+            grid(BLOCK_M=128, SHORT_M=[32, 256], TALL=False),
+            _ups((64, 4, 3), (128, 8, 4)) + _ups((128, 8, 4), joined=True),
+            _downs((256, 8, 4)) + _downs((128, 8, 4), tiles=8) + _downs((64, 4, 4), tiles=16),
+        ),
+        (grid(BLOCK_M=64, SHORT_M=16, TALL=False), _ups((64, 4, 4), joined=True), _downs((128, 4, 4), tiles=8)),
+        (
+            grid(BLOCK_M=128, SHORT_M=32, BLOCK_K=[64, 128]) + grid(BLOCK_M=256, SHORT_M=[32, 64]),
+            _ups((64, 8, 4), joined=True) + _ups((64, 4, 3)),
+            _downs((128, 4, 3), (128, 8, 3)),
+        ),
     ]
-    downs = _tiles("DOWN", (64, 4), (128, 4), (128, 8), (256, 8))
-    return [fixed | each | up | down for listed, ups in regimes for each in listed for up in ups for down in downs]
+    return [
+        fixed | each | up | down for listed, ups, downs in regimes for each in listed for up in ups for down in downs
+    ]
 
 
 def _fits(config: dict[str, Any], product: str, matrices: int, format: str) -> bool:
-    """Whether a product's tiles fit in an H100's shared memory, and its sums in the registers."""
-    rows, outputs = config["BLOCK_M"], config[f"{product}_N"]
-    is_fp8, is_packed = format == "fp8", format in public.PACKED_FORMATS
-    weight_rows = matrices * outputs * (3 / 8 if is_packed else 1)  # with the scales, a weight takes up to 6 bits
-    staged = config[f"{product}_STAGES"] * (rows + weight_rows) * (128 if is_fp8 else 2 * config["BLOCK_K"])
-    # fp8 needs one more accumulator, for a step's sum before it is scaled.
-    sums = (matrices + is_fp8) * rows * outputs // (32 * config[f"{product}_WARPS"])
-    # 4-bit weights are dequantised in registers, two to each.
-    operands = is_packed * outputs * config["BLOCK_K"] // (64 * config[f"{product}_WARPS"])
-    return staged <= 200 * 1024 and sums + operands <= 192
+    """Whether a product's sums fit in the registers. The launcher itself fits its stages into shared memory."""
+    # fp8 needs more, for one operand's sum of a step before it is scaled.
+    held = matrices + (format == "fp8") * (matrices if config["JOINED"] else 1)
+    return held * config["BLOCK_M"] * config[f"{product}_N"] <= 192 * 32 * config[f"{product}_WARPS"]
 
 
-def _worth_trying(tokens: int, format: str, experts: int, top_k: int, **config: Any) -> bool:
-    is_fp8, per_expert = format == "fp8", tokens * top_k / experts
-    has_no_effect = config["BLOCK_K"] != 64 if is_fp8 else config["INLINE_QUANT"]
-    sorts_if_it_should = tokens > 1 if config["SORT"] else tokens <= 4
-    suits_the_load = min(per_expert, 64) <= config["BLOCK_M"] <= max(16, 4 * per_expert)
-    # Only the left operand can stay in registers, and only 4-bit rows are short enough to need the longest step.
-    suits_the_format = config["TALL"] if format in public.PACKED_FORMATS else config["BLOCK_K"] < 256
+def _worth_trying(tokens: int, format: str, experts: int, intermediate: int, top_k: int, **config: Any) -> bool:
+    is_packed, per_expert, rows = format in public.PACKED_FORMATS, tokens * top_k / experts, config["BLOCK_M"]
+    if config["DOTS"] or not config["SORT"]:
+        return tokens <= 4 and config["DOTS"] != is_packed
+    if is_packed:  # only the left operand can stay in registers, and a short step cannot hide the dequantising
+        suits_the_format = config["TALL"] and 4096 <= rows * config["BLOCK_K"] <= 16384 and config["UP_N"] <= 64
+    else:  # a large block of slots makes the better left operand
+        suits_the_format = config["BLOCK_K"] == 128 and rows <= 64 if config["TALL"] else True
     return (
-        not has_no_effect and suits_the_format and sorts_if_it_should and suits_the_load
-        and (config["SPLIT_K"] == 1 or per_expert <= 2)
+        tokens > 1 and suits_the_format and min(1.5 * per_expert, 64 if format == "fp8" else 128) <= rows
+        and rows <= max(16, 2 * per_expert) and (config["DOWN_TILES"] == 1 or format == "fp8" or intermediate <= 512)
         and _fits(config, "UP", 2, format) and _fits(config, "DOWN", 1, format)
     )  # fmt: skip
 
 
-fused_experts.impl(
-    triton_impl.fused_experts,
-    name="triton",
-    configs=_configs(),
-    UP_STAGES=[3, 4, 6],
-    DOWN_STAGES=[2, 3, 4, 6],
-    where=_worth_trying,
-)
+fused_experts.impl(triton_impl.fused_experts, name="triton", configs=_configs(), where=_worth_trying)
 
 
 @fused_experts.peer(name="sglang triton", requires=SGLANG_EXPERTS, adapter=into_out)
 def sglang_triton(out: Tensor, **arguments: Any) -> Tensor:
     return sglang_experts(**arguments)
+
+
+for _peer, _module in ((marlin, MARLIN), (humming, HUMMING)):
+    fused_experts.peer(_peer, requires=_module, adapter=checked_once_converted)

@@ -25,6 +25,7 @@ from ._experts import (
     random_experts,
     sglang_experts,
 )
+from ._layer_comparison import compare_if_large
 from ._moe import post_process
 from ._producers import normalization
 
@@ -90,6 +91,7 @@ moe_layer = op(
         _SMALL | {"tokens": 1, "model": "top2of4-sigmoid-bias-groups1of2-renorm-scale2.5", "shared": True},
         _SMALL | {"tokens": 9, "model": "top1of3-softmax", "post": "map+mask+count", "dtype": torch.float16},
     ],
+    compare=compare_if_large,
     nbytes=nbytes,
     flops=flops,
     eager=eager,

@@ -40,12 +40,15 @@ def large_tiles(engine: Engine, layer: Layer) -> Config:
     return flattened(engine, dict.fromkeys(engine.products, config))
 
 
-def is_worth_trying(engine: Engine, layer: Layer, shared_bytes: int, /, *, tokens: int, **config: Any) -> bool:
+def is_worth_trying(
+    engine: Engine, layer: Layer, shared_bytes: int, has_tma: bool, /, *, tokens: int, **config: Any
+) -> bool:
     """Leave out, before it is compiled, a config whose tiles cannot fit in shared memory or in the registers."""
     for tiles in by_product(engine, config).values():
         rows, columns = tiles["BLOCK_SIZE_M"], tiles["BLOCK_SIZE_N"]
-        # Triton keeps at least this many steps' tiles in shared memory.
-        staged = (tiles["num_stages"] - 1) * (rows + columns) * tiles["BLOCK_SIZE_K"] * (1 if layer.is_fp8 else 2)
+        # Triton keeps at least this many steps' tiles in shared memory. Hopper's wgmma needs one more.
+        steps = tiles["num_stages"] - (0 if has_tma and rows >= 64 else 1)
+        staged = steps * (rows + columns) * tiles["BLOCK_SIZE_K"] * (1 if layer.is_fp8 else 2)
         if staged > shared_bytes or rows * columns >= _MAX_SUMS_PER_THREAD * 32 * tiles["num_warps"]:
             return False
     # No expert gets more rows than there are tokens. 64 rows can still pay, as the least that wgmma takes.
@@ -61,10 +64,9 @@ def flattened(engine: Engine, configs: dict[str, Config]) -> Config:
 
 
 def by_product(engine: Engine, flat: Config) -> dict[str, Config]:
-    """A parameter of the down product that is None takes the first product's value, as in the engines' scripts."""
     configs = {}
     for product in engine.products:
         own = {name: flat[_PREFIXES[product] + name] for name in _PER_PRODUCT}
-        config = {"BLOCK_SIZE_M": flat["BLOCK_SIZE_M"]} | {k: flat[k] if v is None else v for k, v in own.items()}
+        config = {"BLOCK_SIZE_M": flat["BLOCK_SIZE_M"]} | own
         configs[product] = {k: v for k, v in config.items() if (k, v) != ("USE_TMA", engine.uses_tma)}
     return configs

@@ -13,9 +13,8 @@ import serving_kernels as sk
 from serving_kernels.runtime import NoGpuError
 from serving_kernels.tooling import arguments as argument
 
-from ..builtin_ops import BuiltinOps
+from ..builtin_ops import BuiltinOps, compare_layers
 from ..declaring import Impl, Inputs, grid, op
-from ._comparison import compare
 from ._configs import by_product, is_worth_trying, large_tiles, space_of
 from ._engines import ENGINES, Engine, Tables
 from ._layer import Layer, layer_of
@@ -69,7 +68,7 @@ def _declared(name: str, installed: Installed, recorded: list[Tensor]) -> Impl:
         nbytes=functools.partial(ours.nbytes, shared=None) if ours.nbytes else None,
         flops=ours.flops,
         contiguous=True,
-        compare=functools.partial(compare, layer.is_fp8),
+        compare=functools.partial(compare_layers, layer.is_fp8),
     )
     declared = declare(functools.partial(_reference, ours.reference))
     declared.impls.clear()  # the reference waits for the GPU, so torch cannot be timed as a peer
@@ -78,7 +77,7 @@ def _declared(name: str, installed: Installed, recorded: list[Tensor]) -> Impl:
     own = list(inspect.signature(launcher).parameters.values())[:-1]
     swept = [inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v) for k, v in launcher.keywords.items()]
     launcher.__signature__ = inspect.Signature([*own, *swept])  # type: ignore[attr-defined]
-    where = functools.partial(is_worth_trying, engine, layer, installed.shared_bytes)
+    where = functools.partial(is_worth_trying, engine, layer, installed.shared_bytes, installed.has_tma)
     impl = declared.impl(launcher, name=name, where=where, **space_of(engine, layer, installed.has_tma))
     declared.impls[name] = impl = dataclasses.replace(impl, _tables=installed)
     return impl
