@@ -148,23 +148,10 @@ def auto(logits: Tensor, **arguments: Any) -> Tensor:
 sample.impl(
     triton_impl.sample,
     name="triton",
-    BLOCK=[1024, 2048, 4096, 8192],
-    num_warps=[2, 4, 8],
+    configs=grid(BLOCK=1024, num_warps=2) + grid(BLOCK=4096, num_warps=4),
     DRAW_BLOCK=[4096, 8192],
-    DRAW_WARPS=[8, 16],
-    PDL=[True, False],
-    where=lambda BLOCK, num_warps, DRAW_BLOCK, DRAW_WARPS: (
-        8 <= BLOCK // (32 * num_warps) <= 32 and DRAW_BLOCK // (32 * DRAW_WARPS) <= 16
-    ),
 )
-sample.impl(
-    cuda_impl.sample,
-    name="cuda",
-    THREADS=[64, 128, 256, 512],
-    LANES=[4, 8, 16],
-    DRAW_THREADS=[256, 512, 1024],
-    PDL=[True, False],
-)
+sample.impl(cuda_impl.sample, name="cuda", THREADS=[128, 256], LANES=[4, 8], DRAW_THREADS=[256, 512, 1024])
 
 # FlashInfer takes one seed for a batch. A count gives each call a new one without a launch.
 _streams = itertools.count()
@@ -195,16 +182,24 @@ def _masked(logits: Tensor, bitmask: Tensor | None, vocab_size: int, **filters: 
     return logits
 
 
-@sample.peer(requires="flashinfer.sampling", adapter=_on_a_copy)
-def flashinfer(logits: Tensor, seeds: Any, positions: Any, top_k: int, top_p: float, **rest: Any) -> Tensor:
+def _flashinfer(
+    deterministic: bool, /, logits: Tensor, seeds: Any, positions: Any, top_k: int, top_p: float, **rest: Any
+) -> Tensor:
     from flashinfer import sampling
 
-    logits, stream = _masked(logits, top_k=top_k, top_p=top_p, **rest), {"seed": next(_streams), "offset": 0}
+    logits = _masked(logits, top_k=top_k, top_p=top_p, **rest)
+    options = {"seed": next(_streams), "offset": 0, "deterministic": deterministic}
     if top_k > 0:  # a k that is a number takes its fast path
-        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **stream)
-    if top_p < 1:
-        return sampling.top_p_sampling_from_probs(logits.softmax(1, dtype=torch.float32), top_p, **stream)
-    return sampling.sampling_from_logits(logits, **stream)
+        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **options)
+    if top_p < 1:  # its own softmax is faster than torch's
+        return sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p, **options)
+    return sampling.sampling_from_logits(logits, **options)
+
+
+# Its default, like our sampler, breaks ties the same way in every run. That is slow on logits of bf16's precision.
+for _name, _is_deterministic in (("flashinfer", True), ("flashinfer, not deterministic", False)):
+    _peer = functools.partial(_flashinfer, _is_deterministic)
+    sample.peer(_peer, name=_name, requires="flashinfer.sampling", adapter=_on_a_copy)
 
 
 @sample.peer(requires="vllm.v1.worker.gpu.sample.gumbel", adapter=_on_a_copy)

@@ -36,14 +36,12 @@ def units(logits, top, scale):
 @triton.jit
 def load_chunks(row, words, chunks, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
     """The logits [chunks, CHUNK] in fp32, with -inf for a banned token, a NaN or a chunk past the vocabulary."""
-    bits = tl.arange(0, 32)[None, None, :]
-    places = chunks[:, None, None] * (CHUNK // 32) + tl.arange(0, CHUNK // 32)[None, :, None]
-    tokens = places * 32 + bits
+    # Triton 3.6 can miscompile a reduction over a reshaped tensor, so the words get no axis of their own.
+    tokens = chunks[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     # A mask that is the same for WIDTH neighbours keeps the loads wide. The row's length is a multiple of WIDTH.
     is_read, is_allowed = tokens < (VOCAB + WIDTH - 1) // WIDTH * WIDTH, tokens < VOCAB
     if words is not None:
-        word = tl.load(words + places, places * 32 < VOCAB, other=0)
-        is_read, is_allowed = is_read & (word != 0), is_allowed & ((word >> bits) & 1 == 1)
+        word = tl.load(words + tokens // 32, tokens // 32 * 32 < VOCAB, other=0)
+        is_read, is_allowed = is_read & (word != 0), is_allowed & ((word >> (tokens & 31)) & 1 == 1)
     logits = tl.load(row + tokens, is_read, other=0).to(tl.float32)
-    logits = tl.where(is_allowed & (logits == logits), tl.minimum(logits, _LARGEST), NO_LOGIT)
-    return tl.reshape(logits, (chunks.shape[0], CHUNK))
+    return tl.where(is_allowed & (logits == logits), tl.minimum(logits, _LARGEST), NO_LOGIT)
