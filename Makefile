@@ -36,6 +36,7 @@ results: $(INSTALLED)
 	$(BIN)/python -m scripts.record_results
 	$(BIN)/python -m scripts.write_figures
 	$(BIN)/python -m scripts.draw_headline
+	$(BIN)/python -m scripts.record_moe_sweep
 	$(BIN)/python -m scripts.record_measurements
 
 notebooks: $(INSTALLED)

@@ -5,10 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import workbench as wb
 from scripts._paths import RECORDED
 from serving_kernels.tooling import shipped_tables
 from workbench.declaring import Case, Config, distinct, fingerprint, label, plain, producer_of, timed_source
+from workbench.model_shapes import cases_of
 
 ARCH = "sm_90"
 # Data that the tables are not tuned on, since a call cannot tell it from that of the ops' own cases.
@@ -17,6 +20,19 @@ OTHER_DATA: dict[str, dict[str, Any]] = {
     "apply_bitmask": {"masks": "random"},
     "sample": {"values": "flat"},
 }
+# The cases that are timed on that data, if not all.
+OTHER_CASES: dict[str, dict[str, Any]] = {"sample": {"dtype": torch.float32, "masks": "none"}}
+
+
+def selections(op: str) -> dict[str, dict[str, Any]]:
+    """The op's files of benchmarks, each with the keywords that select its cases."""
+    other = {"other_data.json": OTHER_DATA[op] | OTHER_CASES.get(op, {})} if op in OTHER_DATA else {}
+    return {"bench.json": {}} | other
+
+
+def missing_cases(bench: wb.Bench, selection: dict[str, Any]) -> list[Case]:
+    timed = [timing.case for timing in bench.timings]
+    return [case for case in cases_of(wb.ops[bench.op], [], selection) if plain(case) not in timed]
 
 
 def parts(op: wb.Op) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import math
 import plotly.graph_objects as go
 
 from scripts._paths import ROOT
-from scripts.write_figures import headline_cases, machine_of, recorded_benches
+from scripts.write_figures import headline_cases, headline_machine, recorded_benches
 
 PICTURE = ROOT / "docs" / "images" / "speed.svg"
 _BATCHES = [1, 8, 64, 512, 4096, 16384]
@@ -25,11 +25,8 @@ def dots() -> list[Dot]:
 
 def stamp() -> str:
     """Ends the picture, so that a test can tell whether it shows the recorded run."""
-    return f"<!-- data {hashlib.sha256(repr((dots(), _machine())).encode()).hexdigest()[:16]} -->\n"
-
-
-def _machine() -> str:
-    return machine_of(recorded_benches().values())
+    data = dots(), headline_machine(recorded_benches())
+    return f"<!-- data {hashlib.sha256(repr(data).encode()).hexdigest()[:16]} -->\n"
 
 
 def figure() -> go.Figure:
@@ -46,7 +43,7 @@ def figure() -> go.Figure:
     plot.update_xaxes(type="log", title="speed-up over the fastest peer of the case", ticksuffix="x", showgrid=True)
     plot.update_xaxes(tickvals=[0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12])
     plot.update_yaxes(tickvals=list(range(len(rows))), ticktext=rows, range=[len(rows) - 0.5, -0.5], ticks="")
-    title = {"text": _machine(), "font_size": 12}
+    title = {"text": headline_machine(recorded_benches()), "font_size": 12}
     return plot.update_layout(template="simple_white", title=title, width=900, height=440, margin={"t": 40, "b": 50})
 
 

@@ -1,59 +1,65 @@
-"""Run `tune_moe` on SGLang from cold caches, and compare it with an exhaustive sweep at two sizes. Needs a GPU.
+"""Run `tune_moe` on SGLang from cold caches, and compare it with the best of an exhaustive sweep. Needs a GPU.
 
-With arguments it does one part, and prints JSON: `tune MODEL`, or `exhaustive MODEL TOKENS [FILE]`, which follows it
-and can save its sweep. A part that is interrupted resumes from the sweep store.
+Given a model's name, it does that model alone, with the caches as they are, and prints JSON.
 """
 
 import json
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+
+import pandas as pd
 
 import workbench as wb
 from scripts._measuring import output_of, report, require_gpu
+from scripts._sglang_tables import h200_tables_where_missing
+from scripts.record_moe_sweep import MODELS, PARAMETERS, SIZES, for_both_products, record_of
+from workbench.checking import TIMEOUT
+from workbench.declaring import Config, Impl
 
-MODELS: dict[str, dict[str, Any]] = {"qwen3-30b-a3b": {}, "deepseek-v3": {"tp": 8}}
-COMPARED_SIZES = (8, 2048)
+# The record's times are rough, so this many of its fastest configs are checked and timed again.
+_FINALISTS = 12
 
 
-def tune(model: str) -> dict[str, str]:
-    with tempfile.TemporaryDirectory() as folder:
+def over_exhaustive_best(layer: Impl, model: str, tokens: int, found: Config) -> float:
+    fastest = pd.read_csv(record_of(model)).nsmallest(_FINALISTS, str(tokens))[PARAMETERS]
+    rivals = [for_both_products(values) for values in fastest.to_dict("records")]
+    finalists = layer.op.impl(layer.function, name="finalists", configs=[found, *rivals])
+    trials = wb.sweep(finalists, tokens=tokens, fresh=True, thorough=False, timeout=TIMEOUT).trials
+    own, best = (min(t.us for t in trials if t.us and t.config in configs) for configs in ([found], rivals))
+    return own / best
+
+
+def measure(model: str) -> dict[str, str]:
+    with h200_tables_where_missing(), tempfile.TemporaryDirectory() as folder:
         tuning = wb.tune_moe("sglang", model, out=folder, **MODELS[model])
     print(tuning.to_markdown(), file=sys.stderr)
-    gains = {f"Over {baseline}": f"{tuning.speedup(baseline):.2f}x" for baseline in ("before", "defaults")}
-    before = {"Before is": "its defaults" if any("had no table" in note for note in tuning.notes) else "its table"}
-    worst = f"{tuning.frame['ratio'].min():.2f}x"
-    return {"Layer": tuning.layer, "Time": f"{tuning.seconds:.0f} s", **gains, "Worst size": worst} | before
-
-
-def exhaustive(model: str, tokens: str, file: str | None = None) -> dict[str, str]:
-    """Try what SGLang's own script does: every config, the same for both products, without TMA."""
+    has_table = not any("had no table" in note for note in tuning.notes)
+    row = {
+        "Layer": tuning.layer,
+        "Time": f"{tuning.seconds:.0f} s",
+        "Over its table": f"{tuning.speedup('before'):.2f}x" if has_table else "it has none",
+        "Worst size": f"{tuning.frame['ratio'].min():.2f}x",
+        "Over its defaults": f"{tuning.speedup('defaults'):.2f}x",
+    }
     layer = wb.engine_moe("sglang", model, **MODELS[model])
-    # With no time to search, this only finds the best config in the store.
-    local = wb.sweep(layer, search="local", tokens=int(tokens), budget=1e-3, timeout=300).best[0].config
-    tied: dict[str, Any] = {name: [None] for name in layer.space if name.startswith("down_")}
-    sweep = wb.sweep(layer, tokens=int(tokens), USE_TMA=False, timeout=300, **tied)
-    if file:
-        sweep.save(file)
-    both = layer.op.impl(layer.function, name="both", configs=[local, sweep.best[0].config])
-    trials = wb.sweep(both, tokens=int(tokens), fresh=True, timeout=300).trials
-    found, best = (next(t.us for t in trials if t.config == config) for config in (local, sweep.best[0].config))
-    assert found is not None
-    assert best is not None
-    return {f"Time over the best in SGLang's script's space, {tokens} tokens": f"{found / best:.3f}"}
+    winners = {trial.case["tokens"]: trial.config for trial in tuning.sweep.best}
+    for tokens in SIZES:
+        ratio = over_exhaustive_best(layer, model, tokens, winners[tokens])
+        row[f"Time over the exhaustive best, {tokens} tokens"] = f"{ratio:.3f}"
+    return row
 
 
-def row(model: str) -> dict[str, str]:
+def from_cold_caches(model: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        parts = [("tune", model), *(("exhaustive", model, str(tokens)) for tokens in COMPARED_SIZES)]
-        printed = [output_of("measure_tune_moe", *part, caches=Path(folder)) for part in parts]
-    return {name: value for text in printed for name, value in json.loads(text.splitlines()[-1]).items()}
+        return json.loads(output_of("measure_tune_moe", model, caches=Path(folder)).splitlines()[-1])
 
 
 if __name__ == "__main__":
     require_gpu()
+    if not all(record_of(model).exists() for model in sys.argv[1:] or MODELS):
+        raise SystemExit("This needs the exhaustive sweeps: run `python -m scripts.record_moe_sweep` first.")
     if sys.argv[1:]:
-        print(json.dumps(tune(sys.argv[2]) if sys.argv[1] == "tune" else exhaustive(*sys.argv[2:])))
+        print(json.dumps(measure(sys.argv[1])))
     else:
-        report([row(model) for model in MODELS])
+        report([from_cold_caches(model) for model in MODELS])

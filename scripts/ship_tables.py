@@ -30,7 +30,7 @@ MORE_CASES: dict[str, list[dict[str, Any]]] = {
     "align_blocks": [{"tokens": [2048]}, {"top_k": 4, "tokens": [1, 64, 512, 4096, 8192, 16384]}],
     "permute": [{"model": "qwen3"}, {"hidden": 4096, "experts": 128, "top_k": 4}],
     "sum_reduce": [{"tokens": [128]}],
-    "fused_experts": [{"tokens": [4, 1024]}],
+    "fused_experts": [{"tokens": [1024]}],
     "fused_reduce": [{"model": "qwen3"}],
     "apply_bitmask": [{"vocab": 49152, "rows": [1, 4, 64, 512]}, {"rows": [4]}],
 }

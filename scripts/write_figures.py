@@ -11,7 +11,8 @@ import pandas as pd
 import workbench as wb
 from scripts._markdown import filled, table
 from scripts._paths import PERFORMANCE, RECORDED, ROOT
-from scripts._recordings import outdated_cases
+from scripts._recordings import OTHER_DATA, missing_cases, outdated_cases, selections
+from workbench.declaring import Case, label, plain
 from workbench.views import microseconds, split_parameters
 
 # The README's rows: a title, an op, and which of its cases.
@@ -25,10 +26,17 @@ HEADLINES = [
     ("`sum_reduce` with weights, from permuted rows", "fused_reduce", "permuted"),
     ("`apply_bitmask`", "apply_bitmask", "us > 0"),
     ("`masked_argmax`", "masked_argmax", "us > 0"),
-    ("`fused_experts`, bf16 and fp8", "fused_experts", "us > 0"),
+    ("`fused_experts`, bf16 and fp8", "fused_experts", "format in ('16-bit', 'fp8')"),
+    ("`fused_experts`, 4-bit", "fused_experts", "format in ('int4', 'mxfp4')"),
     ("`moe_layer`, one token", "moe_layer", "tokens == 1"),
+    ("`moe_layer`, 8 and 64 tokens", "moe_layer", "tokens > 1"),
+    ("`sample`, top-k and top-p", "sample", "filters == 'top_k+top_p' and masks == 'none'"),
+    ("`sample`, the same with JSON masks", "sample", "masks == 'json'"),
+    ("`sample`, top-p", "sample", "filters == 'top_p'"),
+    ("`sample`, no filter", "sample", "filters == 'none'"),
 ]
 MARK = " †"
+_UNTUNED = ", on data that it is not tuned for"
 OUTDATED = "timed with a kernel or config that has changed since."
 
 
@@ -37,8 +45,8 @@ def recorded_benches() -> dict[str, wb.Bench]:
 
 
 def _recorded(benches: dict[str, wb.Bench]) -> list[tuple[str, str, str]]:
-    """An op that has not been timed yet has no row."""
-    return [row for row in HEADLINES if row[1] in benches]
+    """An op is shown only once all its cases have been timed, since a mean over some of them could flatter us."""
+    return [row for row in HEADLINES if row[1] in benches and not missing_cases(benches[row[1]], {})]
 
 
 def headline_cases(benches: dict[str, wb.Bench]) -> dict[str, pd.DataFrame]:
@@ -52,7 +60,12 @@ def machine_of(benches: Iterable[wb.Bench]) -> str:
     for bench in benches:
         machine, _, date = str(bench.machine).rpartition(", ")
         dates[machine].add(date)
-    return "; ".join(f"{machine}, {' and '.join(sorted(days))}" for machine, days in dates.items())
+    spans = {machine: " to ".join(dict.fromkeys([min(days), max(days)])) for machine, days in dates.items()}
+    return "; ".join(f"{machine}, {span}" for machine, span in spans.items())
+
+
+def headline_machine(benches: dict[str, wb.Bench]) -> str:
+    return machine_of(benches[op] for _, op, _ in _recorded(benches))
 
 
 def extent(values: Iterable[float], digits: int = 0) -> str:
@@ -77,46 +90,83 @@ def headline(benches: dict[str, wb.Bench]) -> str:
     note = f"{MARK} {count} {'case was' if count == 1 else 'cases were'} {OUTDATED}" if count else ""
     if repeated := [f"`{op}`" for op in dict.fromkeys(op for _, op, _ in shown) if not benches[op].chain]:
         note += f" The rows of {', '.join(repeated)} are still times back to back, which overstate the gain."
-    return f"{table(rows)}\n\nMeasured on {machine_of(benches.values())}.{note}"
+    if waiting := dict.fromkeys(f"`{row[1]}`" for row in HEADLINES if row not in shown):
+        note += f" An op gets its rows once all its cases are timed. These lack some: {', '.join(waiting)}."
+    return f"{table(rows)}\n\nMeasured on {headline_machine(benches)}.{note}"
 
 
-def cells(bench: wb.Bench, remark: str = "") -> str:
-    varying, fixed = split_parameters(timing.case for timing in bench.timings)
-    rows, outdated = [], outdated_cases(bench)
+def _label(case: Case, parameters: Iterable[str]) -> str:
+    return label({name: case[name] for name in parameters})
+
+
+def _faults(bench: wb.Bench, varying: Iterable[str]) -> list[str]:
+    """A peer whose result is right, but not the same in every run, is not called wrong."""
+    faulty = [timing for timing in bench.timings if timing.fault]
+    unsteady = [timing for timing in faulty if "two runs on the same inputs differ" in timing.fault]
+    wrong = [timing for timing in faulty if timing not in unsteady]
+    return [
+        *(f"{t.impl} is timed, but wrong at {_label(t.case, varying)}: {t.fault}." for t in wrong),
+        *dict.fromkeys(f"On some cases the last bits of {t.impl}'s result differ from run to run." for t in unsteady),
+    ]
+
+
+def cells(bench: wb.Bench, file: str = "bench.json") -> str:
+    remark = "" if file == "bench.json" else _UNTUNED
+    untimed = list(map(plain, missing_cases(bench, selections(bench.op)[file])))
+    varying, fixed = split_parameters([*(timing.case for timing in bench.timings), *untimed])
+    rows, outdated, by_label = [], outdated_cases(bench), {label(each.case): each.case for each in bench.timings}
+    timed = [each.name for each in bench.entrants if any(timing.impl == each.name for timing in bench.timings)]
     for title, case in bench.frame.groupby("case", sort=False):
         by_name = case.set_index("impl")
         auto, times = by_name.loc["auto"], by_name.us.map(microseconds)
         ratio = f"**{auto.ratio:.2f}x**{MARK if title in outdated else ''}"
+        ratios = {f"{c} ratio": f"{case[case.peer][f'{c}_us'].min() / auto[f'{c}_us']:.2f}x" for c in ("cold", "warm")}
         rows.append(
-            {name: auto[name] for name in varying}
-            | {candidate.name: times.get(candidate.name, "") for candidate in bench.entrants}
-            | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}", "ratio": ratio}
-            | {f"{c} ratio": f"{case[case.peer][f'{c}_us'].min() / auto[f'{c}_us']:.2f}x" for c in ("cold", "warm")}
+            {name: str(by_label[str(title)][name]) for name in varying}
+            | {name: times.get(name, "") for name in timed}
+            | {"floor": microseconds(auto.floor_us), "GB/s": f"{auto.gbps:,.0f}"}
+            | ({"ratio": ratio} | ratios if bench.frame.peer.any() else {})
         )
     notes = [
         *([f"{MARK.strip()} At least one of our columns was {OUTDATED}"] if outdated else []),
-        *(f"{t.impl} is timed, but wrong at one case: {t.fault}." for t in bench.timings if t.fault),
+        *(["**Not timed yet:**\n\n" + "\n".join(f"- {_label(case, varying)}" for case in untimed)] if untimed else []),
+        *_faults(bench, varying),
         *dict.fromkeys(
-            re.sub(r" at [^:]*:", " is left out where a cell is empty:", why) + "." for why in bench.left_out
+            re.sub(r" at [^:]*:", " is left out where it has no time:", why) + "." for why in bench.left_out
         ),
     ]
     return "\n\n".join([f"### `{bench.op}`{remark}", f"Timed {bench.method}, with {fixed}.", table(rows), *notes])
 
 
+def formats(bench: wb.Bench) -> str:
+    """Our own times for one layer, in each format of its weights."""
+    times = bench.frame.query("impl == 'auto' and experts == 128").pivot(index="tokens", columns="format", values="us")
+    pairs = [("fp8", "16-bit"), ("int4", "16-bit"), ("int4", "fp8")]
+    rows = [
+        {"tokens": tokens}
+        | {f"{new} over {old}": "" if us[[old, new]].hasnans else f"{us[old] / us[new]:.2f}x" for new, old in pairs}
+        for tokens, us in times.iterrows()
+    ]
+    return f"### The experts' formats\n\nFrom the `fused_experts` table, for Qwen3-30B-A3B.\n\n{table(rows)}"
+
+
 def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
     runs = [*benches.values(), *on_other_data]
     entrants = [candidate for bench in benches.values() for candidate in bench.entrants]
-    peers = {f"{e.name.removesuffix(' + argmax')} {e.source}" for e in entrants if e.is_peer and e.source}
+    peers = {f"{re.split('[,+]', e.name)[0].strip()} {e.source}" for e in entrants if e.is_peer and e.source}
     floors = [bench.floors for bench in runs if bench.floors]
     summary = (
-        f"Measured on {machine_of(runs)}, beside {', '.join(sorted(peers))}. Each table is one run, with its own "
-        f"floors. An empty kernel took {extent((f.launch_us for f in floors), 2)} us back to back, and added "
+        f"Measured on {machine_of(runs)}, beside {', '.join(sorted(peers))}. Each row is one run. A table has "
+        "the date and the floors of its latest. "
+        f"An empty kernel took {extent((f.launch_us for f in floors), 2)} us back to back, and added "
         f"{extent((f.chain_launch_us for f in floors if f.chain_launch_us), 2)} to a chain. Memory read at "
         f"{extent(f.read_gbps for f in floors)} GB/s and wrote at {extent(f.write_gbps for f in floors)}, "
         f"and L2 read at {extent(f.cached_gbps for f in floors)}."
     )
-    others = [cells(bench, ", on data that it is not tuned for") for bench in on_other_data]
-    return "\n\n".join([summary, *map(cells, benches.values()), *others])
+    others = [cells(bench, "other_data.json") for bench in on_other_data]
+    for op in sorted(OTHER_DATA.keys() - {bench.op for bench in on_other_data}):
+        others.append(f"### `{op}`{_UNTUNED}\n\n**Not timed yet:** {label(OTHER_DATA[op])}.")
+    return "\n\n".join([summary, *map(cells, benches.values()), formats(benches["fused_experts"]), *others])
 
 
 def pages() -> dict[Path, str]:

@@ -1,17 +1,21 @@
+import dataclasses
+import functools
 import json
 import math
 import shutil
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from typer.testing import CliRunner
 
 import workbench as wb
+from scripts import measure_tune_moe, record_moe_sweep
 from serving_kernels.runtime import NoGpuError
+from workbench.builtin_ops import compare_layers
 from workbench.cli import app
-from workbench.engines._comparison import compare
 from workbench.engines._engines import ENGINES
 from workbench.engines._layer import Layer, layer_of
 from workbench.engines._routing import batch_ids, recorded_ids
@@ -206,6 +210,14 @@ def test_a_batch_keeps_one_recorded_layers_skew(tmp_path):
         recorded_ids(calls, Layer(8, 32, 32, 4, False))
 
 
+@pytest.mark.parametrize(("rows", "honest", "wrong"), [(1, 0.07, 0.09), (16, 0.03, 0.05), (32, 0.025, 0.035)])
+def test_an_fp8_layer_that_is_scaled_wrongly_is_caught_at_any_batch_size(rows, honest, wrong):
+    exact = torch.randn(rows, 2048, dtype=torch.float64)
+    compare_layers(True, {"out": (exact + honest * torch.randn_like(exact)).bfloat16()}, {"out": exact}, None)
+    with pytest.raises(wb.Mismatch, match="off overall"):
+        compare_layers(True, {"out": (exact * (1 + wrong)).bfloat16()}, {"out": exact}, None)
+
+
 @pytest.mark.parametrize(("is_fp8", "noise"), [(False, 0.004), (True, 0.015)])
 def test_the_comparison_passes_rounding_and_catches_small_faults(is_fp8, noise):
     exact = torch.randn(131, 256, dtype=torch.float64) * torch.rand(131, 1)
@@ -214,7 +226,7 @@ def test_the_comparison_passes_rounding_and_catches_small_faults(is_fp8, noise):
 
     def passes(got):
         try:
-            compare(is_fp8, {"result": got.bfloat16()}, {"result": exact}, None)
+            compare_layers(is_fp8, {"result": got.bfloat16()}, {"result": exact}, None)
         except wb.Mismatch:
             return False
         return True
@@ -237,3 +249,29 @@ def test_the_real_engine_loads_what_was_tuned(engine, options, tmp_path):
     assert tuning.speedup() > 0
     assert not [trial for trial in tuning.sweep.rejected if trial.cause != "compile error"]
     assert tables_in(tuning.files)[0][16]["BLOCK_SIZE_N"] == tuning.sweep.best[0].config["BLOCK_SIZE_N"]
+
+
+def test_an_exhaustive_record_holds_every_config_and_judges_a_searchs_winner(fakes, tmp_path, monkeypatch):
+    layer, timer, quick_timer = wb.engine_moe("sglang", TINY), timer_of("sglang"), record_moe_sweep.QuickTimer
+    few = {name: values if name == "BLOCK_SIZE_N" else values[:1] for name, values in layer.space.items()}
+    monkeypatch.setattr(wb, "engine_moe", lambda *_: dataclasses.replace(layer, space=few))
+    monkeypatch.setattr(wb, "sweep", functools.partial(wb.sweep, timer=timer))
+    monkeypatch.setattr(
+        record_moe_sweep, "QuickTimer", lambda impls, cache, _, chain: quick_timer(impls, cache, timer, chain)
+    )
+    monkeypatch.setattr(record_moe_sweep, "SIZES", (2, 8))
+    for script in (record_moe_sweep, measure_tune_moe):
+        monkeypatch.setattr(script, "record_of", lambda model: tmp_path / "record.csv")
+
+    record_moe_sweep.record("qwen3-30b-a3b")
+    record = pd.read_csv(tmp_path / "record.csv")
+    assert record[["BLOCK_SIZE_N", "2", "8"]].values.tolist() == [
+        [32, 14, 14],
+        [64, 11, 11],
+        [128, 12, 12],
+        [256, 15, 15],
+    ]
+
+    tied = record_moe_sweep.for_both_products(record[record_moe_sweep.PARAMETERS].to_dict("records")[1])
+    for changes, ratio in (({}, 1), ({"down_BLOCK_SIZE_N": 128}, 10 / 11), ({"BLOCK_SIZE_N": 32}, 13 / 11)):
+        assert measure_tune_moe.over_exhaustive_best(layer, "qwen3-30b-a3b", 8, tied | changes) == pytest.approx(ratio)
