@@ -316,7 +316,7 @@ def test_10_the_broken_config_is_named_and_the_quantiser_can_be_mended(lesson):
 
 
 def test_11_a_capacity_multiplies_the_traffic_as_the_answer_says(lesson):
-    lesson.run("def route(", "kernels_us, memory_gbps =")
+    lesson.run("def route(", "kernels_us =")
     lesson.run("def project(", edits={"(8, 16, 32, 64, 160, 320)": "()"})
     few, many = map(float, re.findall(r"([\d.]+) times", lesson.execute(lesson.quoted("times the traffic"))))
     assert (few, many) == pytest.approx((1.6, 40), rel=0.05)
