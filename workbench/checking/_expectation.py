@@ -88,10 +88,14 @@ class Expectation:
         self.overwritten = [name for name in self.written if self._ignores_contents(name)]
         self.precise = self.native
         self._top_k = TopKCalls()
-        with contextlib.suppress(RuntimeError, TypeError), self._top_k:  # the reference may not accept float64
-            wide = _reference_outputs(self.op, map_distinct(_widened, inputs))
+        self._lacked_memory = False
+        try:
+            with self._top_k:
+                wide = _reference_outputs(self.op, map_distinct(_widened, inputs))
             if {k: t.shape for k, t in wide.items()} == {k: t.shape for k, t in self.native.items()}:
                 self.precise = wide
+        except (RuntimeError, TypeError) as error:  # the reference may not accept float64
+            self._lacked_memory = is_out_of_memory(error)
         for option in (op.rtol, op.atol):
             if isinstance(option, Mapping) and (unknown := option.keys() - self.native.keys()):
                 raise ValueError(f"a tolerance names {min(unknown)!r}, but the outputs are: {', '.join(self.native)}")
@@ -160,6 +164,17 @@ class Expectation:
                 raise Mismatch(f"{name} is {found} but should be {needed}", output=name)
         if self.distribution is not None:
             self.distribution.verify_support(got[self.distribution.name])
+        try:
+            self._verify_values(got)
+        except Mismatch as mismatch:
+            if not self._lacked_memory:
+                raise
+            raise torch.OutOfMemoryError(
+                f"the reference of {self.op.name} ran out of memory in float64, so this difference from its rounded "
+                f"result may be no fault. Free some memory, or check a smaller case. The difference: {mismatch}"
+            ) from None
+
+    def _verify_values(self, got: Outputs) -> None:
         if self.op.compare is not None and self._compare_with(self.op.compare, got):
             return
         for name in self.native if self.distribution is None else self.written:

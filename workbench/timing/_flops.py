@@ -11,7 +11,7 @@ import torch
 
 from serving_kernels.tooling import int8_product, scaled_product
 
-from ..common import keep_gpu_busy, tensors_in
+from ..common import is_out_of_memory, keep_gpu_busy, tensors_in
 from ..declaring import Inputs, Op
 
 # From the fastest to the slowest. On every GPU that has them, fp8 and int8 share one rate, and so do fp16 and bf16.
@@ -71,7 +71,7 @@ def _tflops(arithmetic: str, rows: int, columns: int, depth: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = []
     for product in _products(arithmetic, *(torch.randn(n, depth, device="cuda") for n in (rows, columns))):
-        with contextlib.suppress(RuntimeError, ValueError):  # this GPU lacks that type
+        try:
             for _ in range(5):
                 keep_gpu_busy(microseconds=1000)
                 product()
@@ -80,6 +80,9 @@ def _tflops(arithmetic: str, rows: int, columns: int, depth: int) -> float:
                 end.record()
                 end.synchronize()
                 times.append(start.elapsed_time(end))
+        except (RuntimeError, ValueError) as error:  # this GPU lacks that type
+            if is_out_of_memory(error):  # without its fastest product, the peak would be too low
+                raise
     if not times:
         raise RuntimeError(f"this GPU ran no {arithmetic} matrix product, so its peak cannot be measured")
     return 2 * rows * columns * depth / min(times) / 1e9

@@ -1,5 +1,7 @@
 """A check on a machine that is short of memory."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import workbench as wb
 from serving_kernels.graphs import CaptureError
 from workbench.checking import _comparison, _tolerance
 from workbench.common import is_out_of_memory
+from workbench.timing import _flops
 
 
 def fill_the_gpu():
@@ -77,6 +80,24 @@ def test_running_out_while_working_out_the_tolerance_is_not_a_mismatch(monkeypat
         wb.check(rounded, isolate=False)
 
 
+@SHORTAGES
+def test_running_out_in_float64_does_not_make_an_exact_kernel_wrong(exhaust, message):
+    @wb.op(inputs=lambda: {"x": torch.full((3, 40), 1e-9)}, rtol=1e-3, atol=0)
+    def shift_back(x):
+        """In fp32 the sum loses `x`."""
+        if x.dtype == torch.float64 and is_full:
+            exhaust()
+        return (x + 1) - 1
+
+    exact, rounded = shift_back.impl(lambda x: x.clone(), name="exact"), shift_back.impl(lambda x: 0 * x, name="zero")
+    is_full = False
+    assert wb.check(exact, isolate=False).passed
+    is_full = True
+    assert wb.check(rounded, isolate=False).passed
+    with pytest.raises(torch.OutOfMemoryError, match=r"in float64.*120 of 120"):
+        wb.check(exact, isolate=False)
+
+
 @pytest.mark.parametrize(
     ("text", "error"), [("out of memory", torch.OutOfMemoryError), ("an illegal memory access", wb.Mismatch)]
 )
@@ -91,6 +112,20 @@ def test_a_worker_whose_gpu_is_full_does_not_blame_the_kernel(text, error):
 
     with pytest.raises(error, match=text):
         wb.check(losing_the_context, isolate=True, thorough=False)
+
+
+@SHORTAGES
+def test_running_out_while_measuring_the_peak_is_not_taken_for_a_missing_type(monkeypatch, exhaust, message):
+    def unsupported():
+        raise RuntimeError("this type needs a newer GPU")
+
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: mock.Mock(elapsed_time=lambda end: 2.0))
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: None)
+    monkeypatch.setattr(_flops, "keep_gpu_busy", lambda **_: None)
+    monkeypatch.setattr(_flops, "_products", mock.Mock(side_effect=[[unsupported, int], [exhaust, int]]))
+    assert _flops._tflops("8-bit", 1000, 1000, 1000) == 1
+    with pytest.raises(RuntimeError, match=message):
+        _flops._tflops("8-bit", 1000, 1000, 1000)
 
 
 @pytest.mark.parametrize(("cause", "is_full"), [(torch.OutOfMemoryError(), True), (RuntimeError("it waits"), False)])
