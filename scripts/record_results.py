@@ -41,18 +41,18 @@ def _store(bench: wb.Bench, path: Path) -> None:
     save(list((_benches(path) | {bench.op: bench}).values()), path)
 
 
-def _complete(bench: wb.Bench, selection: dict[str, Any], path: Path) -> None:
+def _complete(op: wb.Op, selection: dict[str, Any], path: Path) -> None:
     """Each case is saved as soon as it is timed, so an interrupted run loses one at most."""
-    op = wb.ops[bench.op]
-    for case in missing_cases(bench, selection):
+    bench, cases = _benches(path).get(op.name), cases_of(op, [], selection)
+    for case in cases if bench is None else missing_cases(bench, selection):
         timed = wb.bench(op, **case)
-        _store(bench := joined(bench, timed, cases_of(op, [], selection)), path)
+        _store(bench := timed if bench is None else joined(bench, timed, cases), path)
 
 
 def record_op(name: str, only_missing: bool = False) -> None:
     for file, selection in selections(name).items():
-        if only_missing and (old := _benches(RECORDED / file).get(name)):
-            _complete(old, selection, RECORDED / file)
+        if only_missing:
+            _complete(wb.ops[name], selection, RECORDED / file)
         else:
             _store(wb.bench(wb.ops[name], **selection), RECORDED / file)
 

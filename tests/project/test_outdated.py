@@ -78,7 +78,8 @@ def test_a_recording_that_lacks_a_case_says_so_and_gets_no_mean():
     assert "| `align_blocks`" not in headline(recorded_benches() | {OP.name: part})
 
 
-def test_only_the_missing_cases_are_timed_and_they_take_their_places(tmp_path, monkeypatch):
+@pytest.mark.parametrize("missing", [[1, 4096], [1, 64, 1024, 4096, 16384]], ids=["some", "all"])
+def test_only_the_missing_cases_are_timed_and_they_take_their_places(tmp_path, monkeypatch, missing):
     whole, asked = recorded_benches()["permute"], []
 
     def with_tokens(wanted):
@@ -88,11 +89,12 @@ def test_only_the_missing_cases_are_timed_and_they_take_their_places(tmp_path, m
         asked.append(tokens)
         return with_tokens(lambda each: each == tokens)
 
-    save([recorded_benches()[OP.name], with_tokens(lambda t: t not in (1, 4096))], tmp_path / "bench.json")
+    part = with_tokens(lambda tokens: tokens not in missing)
+    save([recorded_benches()[OP.name], *([part] if part.timings else [])], tmp_path / "bench.json")
     monkeypatch.setattr(record_results, "RECORDED", tmp_path)
     monkeypatch.setattr(wb, "bench", bench)
     record_results.record_op("permute", only_missing=True)
-    assert asked == [1, 4096]
+    assert asked == missing
     assert wb.load(tmp_path / "bench.json")[1].timings == whole.timings
     elsewhere = dataclasses.replace(whole, machine=dataclasses.replace(whole.machine, card="another GPU"))
     with pytest.raises(SystemExit, match="another GPU"):
