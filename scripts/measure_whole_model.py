@@ -63,13 +63,10 @@ def prefill(model: Any, length: int) -> Step:
 
 def decoding(model: Any, batch: int, context: int) -> Step:
     tokens = torch.randint(model.config.vocab_size, (batch, 1), device=model.device)
-    arguments = {
-        "past_key_values": FixedCache(model.config, batch, context, model.device),
-        "position_ids": torch.full_like(tokens, context - 1),
-        # transformers takes a 4-D mask as it is, and so asks nothing of the GPU.
-        "attention_mask": torch.ones(batch, 1, 1, context, dtype=torch.bool, device=model.device),
-    }
-    return lambda: model(tokens, **arguments).logits
+    # transformers takes a 4-D mask as it is, and so asks nothing of the GPU.
+    mask = torch.ones(batch, 1, 1, context, dtype=torch.bool, device=model.device)
+    positions, cache = torch.full_like(tokens, context - 1), FixedCache(model.config, batch, context, model.device)
+    return lambda: model(tokens, mask, positions, cache).logits  # the cache's keyword differs between releases
 
 
 @contextlib.contextmanager
