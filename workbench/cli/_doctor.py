@@ -16,7 +16,7 @@ from ..common import DEFAULT_ARCH, this_arch, version_of
 from ..declaring import meta_inputs
 from ..profiling import HOW_TO_INSTALL, require_profiler
 
-_PEER_PACKAGES = {"sgl_kernel": "sglang-kernel"}
+_PEER_PACKAGES = {"sgl_kernel": "sglang-kernel", "flashinfer": "flashinfer-python", "humming": "humming-kernels"}
 _REINSTALL = "install the workbench again with its dependencies"
 _INSTALL_NVRTC = "pip install cuda-bindings nvidia-cuda-nvrtc"
 

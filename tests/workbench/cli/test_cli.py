@@ -1,8 +1,12 @@
+import re
+
 import pytest
 import torch
 
 import workbench as wb
+from scripts._paths import PERFORMANCE
 from tests.support import ROW_SUM
+from workbench.declaring import Impl
 
 
 @pytest.fixture
@@ -16,6 +20,15 @@ def test_doctor(workbench):
     assert code == 0
     assert "yes compile CUDA C++" in said
     assert ("yes" if torch.cuda.is_available() else "no ") + " run and time on a GPU" in said
+
+
+def test_doctor_names_each_missing_peers_package_as_the_manual_does(workbench, monkeypatch):
+    """A module's name may be that of an unrelated package on PyPI."""
+    monkeypatch.setattr(Impl, "_missing", lambda self: "not installed")
+    suggested = set(re.findall(r"pip install (\S+), in a release", workbench("doctor")[1]))
+    peers = PERFORMANCE.read_text().partition("## Peers")[2].partition("\n## ")[0]
+    assert "sglang-kernel" in suggested
+    assert suggested <= set(re.findall(r"(?m)^\| [^|]+ \| `(\S+)` \|", peers))
 
 
 def test_check_exits_by_its_verdict(workbench, ops_file):
