@@ -14,8 +14,13 @@ from scripts._markdown import table
 from scripts._paths import ROOT
 from workbench.common import this_machine
 
-# NVRTC keeps its own in CUDA_CACHE_PATH.
-_CACHES = ["TRITON_CACHE_DIR", "SERVING_KERNELS_CACHE", "CUDA_CACHE_PATH", "SGLANG_JIT_CACHE_DIR"]
+_CACHES = [
+    "TRITON_CACHE_DIR",
+    "SERVING_KERNELS_CACHE",
+    "CUDA_CACHE_PATH",  # NVRTC's
+    "SGLANG_JIT_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+]
 
 
 def require_gpu() -> None:

@@ -28,7 +28,8 @@ LAYERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"format": "fp8", "experts": 256, "hidden": 7168, "intermediate": 256},
     ),
 }
-SIZES, SEARCH_SECONDS = [1, 16, 64, 256, 4096], 60
+# That is a little more time for each size than `tune-moe` takes by default.
+SIZES, SEARCH_SECONDS = [1, 16, 64, 256, 4096], 45
 _DEEPGEMM_BLOCK = 128
 
 

@@ -8,6 +8,7 @@ whose tiles cannot fit in shared memory or whose sums cannot fit in the register
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,15 @@ from scripts._measuring import require_gpu
 from scripts._paths import ROOT
 from workbench.checking import TIMEOUT, compile_ahead
 from workbench.declaring import Case, Config, Impl
-from workbench.isolation import CompilePool, Worker
+from workbench.isolation import CompilePool, Worker, WorkerLost
+from workbench.timing import GraphTimer
 from workbench.tuning import SweepTimer
 
 MODELS: dict[str, dict[str, Any]] = {"qwen3-30b-a3b": {}, "deepseek-v3": {"tp": 8}}
 SIZES = (8, 2048)
 PARAMETERS = ["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"]
 _GRAPHS_AT_ONCE = 16
+_LARGE_BATCH = 1024  # from this size on, one call is long enough to time
 
 
 def record_of(model: str) -> Path:
@@ -37,6 +40,12 @@ def for_both_products(values: Config) -> Config:
 
 
 class QuickTimer(SweepTimer):
+    def graph_timer(self, case: Case, cache: str, also_restored: Sequence[str] = ()) -> GraphTimer:
+        timer = super().graph_timer(case, cache, also_restored)
+        if case["tokens"] >= _LARGE_BATCH:
+            timer.calls = 1
+        return timer
+
     def quick_times(self, name: str, case: Case, configs: list[Config]) -> list[float | None]:
         """None for a config that does not compile or launch."""
         samplers = {}
@@ -45,6 +54,14 @@ class QuickTimer(SweepTimer):
                 samplers[index] = self._sampler(name, case, config)
         times = {index: round(min(sample(), sample()), 1) for index, sample in samplers.items()}
         return list(map(times.get, range(len(configs))))
+
+
+def _times_of(worker: Worker, name: str, case: Case, configs: list[Config]) -> list[float | None]:
+    """A config that takes the worker down gets no time, and the others are timed without it."""
+    try:
+        return worker.call("quick_times", name, case, configs, timeout=TIMEOUT)
+    except WorkerLost:
+        return [None] if len(configs) == 1 else [_times_of(worker, name, case, [config])[0] for config in configs]
 
 
 def times_at(layer: Impl, tokens: int) -> pd.Series:
@@ -56,8 +73,7 @@ def times_at(layer: Impl, tokens: int) -> pd.Series:
         with CompilePool([layer], worker.call("machine").arch) as pool:
             compile_ahead(worker, pool, [(case, [(layer.name, config) for config in configs])], False)
         for start in range(0, len(configs), _GRAPHS_AT_ONCE):
-            some = configs[start : start + _GRAPHS_AT_ONCE]
-            times += worker.call("quick_times", layer.name, case, some, timeout=TIMEOUT)
+            times += _times_of(worker, layer.name, case, configs[start : start + _GRAPHS_AT_ONCE])
     return pd.Series(times, pd.MultiIndex.from_frame(pd.DataFrame(listed)), float)
 
 
