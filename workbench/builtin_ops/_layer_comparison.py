@@ -40,7 +40,7 @@ def compare_layers(is_fp8: bool, /, got: dict[str, Tensor], expected: dict[str, 
         overall = float(((result - exact).square().mean(1).sum() / rows).sqrt())
         limit = limits.overall + (_FP8_ALLOWANCE / rows**0.5 if is_fp8 and rows < _MANY_ROWS else 0)
         if overall > limit:
-            raise Mismatch(f"the result is {overall:.1%} off overall, but rounding explains under {limit:.1%}")
+            raise Mismatch(f"the result is {overall:.2%} off overall, but rounding explains under {limit:.2%}")
 
 
 def compare_if_large(got: dict[str, Tensor], expected: dict[str, Tensor], inputs: dict[str, Any]) -> Any:
