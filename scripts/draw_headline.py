@@ -6,7 +6,7 @@ import math
 import plotly.graph_objects as go
 
 from scripts._paths import ROOT
-from scripts.write_figures import headline_cases, headline_machine, recorded_benches
+from scripts.write_figures import headline_cases, headline_machines, recorded_benches
 
 PICTURE = ROOT / "docs" / "images" / "speed.svg"
 _BATCHES = [1, 8, 64, 512, 4096, 16384]
@@ -25,7 +25,7 @@ def dots() -> list[Dot]:
 
 def stamp() -> str:
     """Ends the picture, so that a test can tell whether it shows the recorded run."""
-    data = dots(), headline_machine(recorded_benches())
+    data = dots(), headline_machines(recorded_benches())
     return f"<!-- data {hashlib.sha256(repr(data).encode()).hexdigest()[:16]} -->\n"
 
 
@@ -43,8 +43,9 @@ def figure() -> go.Figure:
     plot.update_xaxes(type="log", title="speed-up over the fastest peer of the case", ticksuffix="x", showgrid=True)
     plot.update_xaxes(tickvals=[0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12])
     plot.update_yaxes(tickvals=list(range(len(rows))), ticktext=rows, range=[len(rows) - 0.5, -0.5], ticks="")
-    title = {"text": headline_machine(recorded_benches()), "font_size": 12}
-    return plot.update_layout(template="simple_white", title=title, width=900, height=440, margin={"t": 40, "b": 50})
+    title = {"text": "<br>".join(headline_machines(recorded_benches())), "font_size": 12}
+    size = {"width": 900, "height": 110 + 32 * len(rows), "margin": {"t": 60, "b": 50}}
+    return plot.update_layout(template="simple_white", title=title, **size)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Run `tune_moe` on SGLang from cold caches, and compare it with the best of an exhaustive sweep. Needs a GPU.
 
+A model with no exhaustive sweep (see `record_moe_sweep`) goes without that comparison.
 Given a model's name, it does that model alone, with the caches as they are, and prints JSON.
 """
 
@@ -45,8 +46,8 @@ def measure(model: str) -> dict[str, str]:
     layer = wb.engine_moe("sglang", model, **MODELS[model])
     winners = {trial.case["tokens"]: trial.config for trial in tuning.sweep.best}
     for tokens in SIZES:
-        ratio = over_exhaustive_best(layer, model, tokens, winners[tokens])
-        row[f"Time over the exhaustive best, {tokens} tokens"] = f"{ratio:.3f}"
+        ratio = over_exhaustive_best(layer, model, tokens, winners[tokens]) if record_of(model).exists() else None
+        row[f"Time over the exhaustive best, {tokens} tokens"] = "not measured" if ratio is None else f"{ratio:.3f}"
     return row
 
 
@@ -57,8 +58,6 @@ def from_cold_caches(model: str) -> dict[str, str]:
 
 if __name__ == "__main__":
     require_gpu()
-    if not all(record_of(model).exists() for model in sys.argv[1:] or MODELS):
-        raise SystemExit("This needs the exhaustive sweeps: run `python -m scripts.record_moe_sweep` first.")
     if sys.argv[1:]:
         print(json.dumps(measure(sys.argv[1])))
     else:

@@ -1,6 +1,5 @@
 """Write the recorded benchmark into README.md and docs/performance.md, between their markers."""
 
-import collections
 import re
 import statistics
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ import workbench as wb
 from scripts._markdown import filled, table
 from scripts._paths import PERFORMANCE, RECORDED, ROOT
 from scripts._recordings import OTHER_DATA, missing_cases, outdated_cases, selections
+from workbench.common import group_by
 from workbench.declaring import Case, label, plain
 from workbench.views import microseconds, split_parameters
 
@@ -54,18 +54,21 @@ def headline_cases(benches: dict[str, wb.Bench]) -> dict[str, pd.DataFrame]:
     return {title: benches[op].frame.query(f"impl == 'auto' and {cases}") for title, op, cases in rows}
 
 
-def machine_of(benches: Iterable[wb.Bench]) -> str:
-    """Ops may be recorded one at a time, so on several days, or even machines."""
-    dates = collections.defaultdict(set)
-    for bench in benches:
-        machine, _, date = str(bench.machine).rpartition(", ")
-        dates[machine].add(date)
-    spans = {machine: " to ".join(dict.fromkeys([min(days), max(days)])) for machine, days in dates.items()}
-    return "; ".join(f"{machine}, {span}" for machine, span in spans.items())
+def by_machine(benches: Iterable[wb.Bench]) -> dict[str, list[wb.Bench]]:
+    """Ops may be recorded one at a time, so on several machines and days. Each key names a machine and its dates."""
+    machines = {}
+    for machine, runs in group_by(benches, lambda bench: str(bench.machine).rpartition(", ")[0]).items():
+        days = sorted(str(bench.machine).rpartition(", ")[2] for bench in runs)
+        machines[f"{machine}, {' to '.join(dict.fromkeys([days[0], days[-1]]))}"] = runs
+    return machines
 
 
-def headline_machine(benches: dict[str, wb.Bench]) -> str:
-    return machine_of(benches[op] for _, op, _ in _recorded(benches))
+def headline_machines(benches: dict[str, wb.Bench]) -> list[str]:
+    return list(by_machine(benches[op] for _, op, _ in _recorded(benches)))
+
+
+def _gpu(bench: wb.Bench) -> str:
+    return str(bench.machine.card).removeprefix("NVIDIA ")
 
 
 def extent(values: Iterable[float], digits: int = 0) -> str:
@@ -83,8 +86,9 @@ def headline(benches: dict[str, wb.Bench]) -> str:
             "Geometric mean": f"**{statistics.geometric_mean(frame.ratio):.2f}x**",
             "Worst": f"{frame.ratio.min():.2f}x",
             "Best": f"{frame.ratio.max():.2f}x",
+            "GPU": _gpu(benches[op]),
         }
-        for title, frame in frames.items()
+        for (title, op, _), frame in zip(shown, frames.values(), strict=True)
     ]
     count = sum(outdated.values())
     note = f"{MARK} {count} {'case was' if count == 1 else 'cases were'} {OUTDATED}" if count else ""
@@ -92,7 +96,7 @@ def headline(benches: dict[str, wb.Bench]) -> str:
         note += f" The rows of {', '.join(repeated)} are still times back to back, which overstate the gain."
     if waiting := dict.fromkeys(f"`{row[1]}`" for row in HEADLINES if row not in shown):
         note += f" An op gets its rows once all its cases are timed. These lack some: {', '.join(waiting)}."
-    return f"{table(rows)}\n\nMeasured on {headline_machine(benches)}.{note}"
+    return f"{table(rows)}\n\nMeasured on {'; '.join(headline_machines(benches))}.{note}"
 
 
 def _label(case: Case, parameters: Iterable[str]) -> str:
@@ -135,7 +139,8 @@ def cells(bench: wb.Bench, file: str = "bench.json") -> str:
             re.sub(r" at [^:]*:", " is left out where it has no time:", why) + "." for why in bench.left_out
         ),
     ]
-    return "\n\n".join([f"### `{bench.op}`{remark}", f"Timed {bench.method}, with {fixed}.", table(rows), *notes])
+    method = f"Timed on the {_gpu(bench)} {bench.method}, with {fixed}."
+    return "\n\n".join([f"### `{bench.op}`{remark}", method, table(rows), *notes])
 
 
 def formats(bench: wb.Bench) -> str:
@@ -150,23 +155,25 @@ def formats(bench: wb.Bench) -> str:
     return f"### The experts' formats\n\nFrom the `fused_experts` table, for Qwen3-30B-A3B.\n\n{table(rows)}"
 
 
-def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
-    runs = [*benches.values(), *on_other_data]
-    entrants = [candidate for bench in benches.values() for candidate in bench.entrants]
+def _conditions(machine: str, runs: list[wb.Bench]) -> str:
+    entrants = [candidate for bench in runs for candidate in bench.entrants]
     peers = {f"{re.split('[,+]', e.name)[0].strip()} {e.source}" for e in entrants if e.is_peer and e.source}
     floors = [bench.floors for bench in runs if bench.floors]
-    summary = (
-        f"Measured on {machine_of(runs)}, beside {', '.join(sorted(peers))}. Each row is one run. A table has "
-        "the date and the floors of its latest. "
+    return (
+        f"Measured on {machine}, beside {', '.join(sorted(peers))}. "
         f"An empty kernel took {extent((f.launch_us for f in floors), 2)} us back to back, and added "
         f"{extent((f.chain_launch_us for f in floors if f.chain_launch_us), 2)} to a chain. Memory read at "
         f"{extent(f.read_gbps for f in floors)} GB/s and wrote at {extent(f.write_gbps for f in floors)}, "
         f"and L2 read at {extent(f.cached_gbps for f in floors)}."
     )
+
+
+def details(benches: dict[str, wb.Bench], on_other_data: list[wb.Bench]) -> str:
+    machines = [_conditions(*each) for each in by_machine([*benches.values(), *on_other_data]).items()]
     others = [cells(bench, "other_data.json") for bench in on_other_data]
     for op in sorted(OTHER_DATA.keys() - {bench.op for bench in on_other_data}):
         others.append(f"### `{op}`{_UNTUNED}\n\n**Not timed yet:** {label(OTHER_DATA[op])}.")
-    return "\n\n".join([summary, *map(cells, benches.values()), formats(benches["fused_experts"]), *others])
+    return "\n\n".join([*machines, *map(cells, benches.values()), formats(benches["fused_experts"]), *others])
 
 
 def pages() -> dict[Path, str]:

@@ -78,6 +78,15 @@ def test_a_recording_that_lacks_a_case_says_so_and_gets_no_mean():
     assert "| `align_blocks`" not in headline(recorded_benches() | {OP.name: part})
 
 
+def test_each_figure_names_the_gpu_that_it_was_measured_on():
+    bench = recorded_benches()[OP.name]
+    elsewhere = dataclasses.replace(bench, machine=dataclasses.replace(bench.machine, card="NVIDIA B200"))
+    row, caption = (line for line in headline(recorded_benches() | {OP.name: elsewhere}).splitlines() if "B200" in line)
+    assert row.startswith("| `align_blocks` |")
+    assert str(bench.machine.card) in caption
+    assert "Timed on the B200" in cells(elsewhere)
+
+
 @pytest.mark.parametrize("missing", [[1, 4096], [1, 64, 1024, 4096, 16384]], ids=["some", "all"])
 def test_only_the_missing_cases_are_timed_and_they_take_their_places(tmp_path, monkeypatch, missing):
     whole, asked = recorded_benches()["permute"], []
