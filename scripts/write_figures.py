@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,7 @@ from scripts._paths import PERFORMANCE, RECORDED, ROOT
 from scripts._recordings import OTHER_DATA, missing_cases, outdated_cases, selections
 from workbench.common import group_by
 from workbench.declaring import Case, label, plain
+from workbench.timing import with_case_replaced
 from workbench.views import microseconds, split_parameters
 
 # The README's rows: a title, an op, and which of its cases.
@@ -57,9 +59,10 @@ def headline_cases(benches: dict[str, wb.Bench]) -> dict[str, pd.DataFrame]:
 def by_machine(benches: Iterable[wb.Bench]) -> dict[str, list[wb.Bench]]:
     """Ops may be recorded one at a time, so on several machines and days. Each key names a machine and its dates."""
     machines = {}
-    for machine, runs in group_by(benches, lambda bench: str(bench.machine).rpartition(", ")[0]).items():
-        days = sorted(str(bench.machine).rpartition(", ")[2] for bench in runs)
-        machines[f"{machine}, {' to '.join(dict.fromkeys([days[0], days[-1]]))}"] = runs
+    for runs in group_by(benches, lambda bench: str(replace(bench.machine, date=""))).values():
+        days = [bench.machine.date for bench in runs]
+        span = " to ".join(dict.fromkeys([min(days), max(days)]))
+        machines[str(replace(runs[0].machine, date=span))] = runs
     return machines
 
 
@@ -135,9 +138,7 @@ def cells(bench: wb.Bench, file: str = "bench.json") -> str:
         *([f"{MARK.strip()} At least one of our columns was {OUTDATED}"] if outdated else []),
         *(["**Not timed yet:**\n\n" + "\n".join(f"- {_label(case, varying)}" for case in untimed)] if untimed else []),
         *_faults(bench, varying),
-        *dict.fromkeys(
-            re.sub(r" at [^:]*:", " is left out where it has no time:", why) + "." for why in bench.left_out
-        ),
+        *dict.fromkeys(f"{with_case_replaced(why, 'is left out where it has no time')}." for why in bench.left_out),
     ]
     method = f"Timed on the {_gpu(bench)} {bench.method}, with {fixed}."
     return "\n\n".join([f"### `{bench.op}`{remark}", method, table(rows), *notes])

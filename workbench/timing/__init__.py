@@ -1,6 +1,6 @@
 """Time kernels that take a few microseconds, and compare them with confidence intervals."""
 
-from ._bench import ROUNDS, Timer, bytes_moved, run_bench
+from ._bench import ROUNDS, Timer, bytes_moved, run_bench, with_case_replaced
 from ._comparison import Change, Comparison
 from ._floors import Floors
 from ._graph_timer import GraphTimer

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -168,3 +169,8 @@ def _check_candidates(
             reason = error.problem if isinstance(error, Mismatch) else str(error).strip().partition("\n")[0]
             left_out.append(f"{name}{at_case}: {reason}")
     return launches, faults
+
+
+def with_case_replaced(left_out: str, words: str) -> str:
+    """Put `words` in place of "at CASE" in one of a benchmark's reasons for leaving a candidate out."""
+    return re.sub(r" at [^:]*:", f" {words}:", left_out, count=1)

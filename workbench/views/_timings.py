@@ -1,12 +1,11 @@
 """The page of a benchmark."""
 
 import math
-import re
 from typing import Any
 
 from ..common import group_by, handles
 from ..graph_bench import GenerationComparison, GraphComparison
-from ..timing import Bench, Floors
+from ..timing import Bench, Floors, with_case_replaced
 from ._page import Page, Small, count, microseconds, split_parameters
 
 NONE_RECORDED = "There is no GPU here, and no recorded result for this source and these cases."
@@ -56,7 +55,7 @@ def bench_page(bench: Bench) -> Page:
 
 def _left_out(reasons: list[str]) -> list[str]:
     """A reason that holds on several cases is given once."""
-    alike = group_by(reasons, lambda reason: re.sub(r" at [^:]*:", " at {}:", reason, count=1))
+    alike = group_by(reasons, lambda reason: with_case_replaced(reason, "at {}"))
     return [
         f"Left out: {same[0] if len(same) == 1 else text.replace('{}', count(len(same), 'case'), 1)}"
         for text, same in alike.items()
