@@ -28,8 +28,8 @@ LAYERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         {"format": "fp8", "experts": 256, "hidden": 7168, "intermediate": 256},
     ),
 }
-# That is a little more time for each size than `tune-moe` takes by default.
-SIZES, SEARCH_SECONDS = [1, 16, 64, 256, 4096], 45
+SIZES = [1, 16, 64, 256, 4096]
+SEARCH_SECONDS = 45  # a little more for each size than `tune-moe` takes by default
 _DEEPGEMM_BLOCK = 128
 
 
@@ -63,7 +63,9 @@ def tuned_sglang(layer: dict[str, Any]) -> tuple[Callable[..., Tensor], wb.Sweep
     """Run the search of `tune-moe`, and return the layer with its winners."""
     with h200_tables_where_missing():
         impl = wb.engine_moe("sglang", **layer)
-        wb.check(impl, tokens=1, thorough=False)  # SGLang builds its CUDA kernels now, and not within the budget
+        # SGLang builds its CUDA kernels now, and not within the budget. In fp8, TMA needs one more of them.
+        for uses_tma in impl.space["down_USE_TMA"]:
+            wb.check(impl, tokens=1, thorough=False, down_USE_TMA=uses_tma)
         sweep = wb.sweep(impl, search="local", tokens=SIZES, budget=SEARCH_SECONDS, thorough=False, timeout=TIMEOUT)
     configs = {trial.case["tokens"]: trial.config for trial in sweep.best}
     return lambda shared, out, **given: impl.function(**given, **configs[len(out)]), sweep
