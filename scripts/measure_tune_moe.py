@@ -9,12 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pandas as pd
-
 import workbench as wb
 from scripts._measuring import output_of, report, require_gpu
 from scripts._sglang_tables import h200_tables_where_missing
-from scripts.record_moe_sweep import MODELS, PARAMETERS, SIZES, for_both_products, record_of
+from scripts.record_moe_sweep import MODELS, SIZES, pair_times, record_of
 from workbench.checking import TIMEOUT
 from workbench.declaring import Config, Impl
 
@@ -23,8 +21,7 @@ _FINALISTS = 12
 
 
 def over_exhaustive_best(layer: Impl, model: str, tokens: int, found: Config) -> float:
-    fastest = pd.read_csv(record_of(model)).nsmallest(_FINALISTS, str(tokens))[PARAMETERS]
-    rivals = [for_both_products(values) for values in fastest.to_dict("records")]
+    rivals = pair_times(model, tokens).nsmallest(_FINALISTS, "us").drop(columns="us").to_dict("records")
     finalists = layer.op.impl(layer.function, name="finalists", configs=[found, *rivals])
     trials = wb.sweep(finalists, tokens=tokens, fresh=True, thorough=False, timeout=TIMEOUT).trials
     own, best = (min(t.us for t in trials if t.us and t.config in configs) for configs in ([found], rivals))

@@ -1,9 +1,10 @@
-"""Time every config that SGLang's own tuning script tries, for two models at two batch sizes. Needs a GPU and SGLang.
+"""Time every config of each of SGLang's two products, for two models at two batch sizes. Needs a GPU and SGLang.
 
-Like that script, it gives both products the same config, uses no TMA and checks nothing. It leaves out the configs
-whose tiles cannot fit in shared memory or whose sums cannot fit in the registers, and at 8 tokens blocks of over 64.
+The space is the one that `tune-moe` searches. It has over a million pairs of configs, but the two products run one
+after the other, so their times add up. Each config is therefore timed once, in the whole layer, while the other product
+keeps a fixed config. Results are not checked.
 
-`measure_tune_moe` compares the local search's winners with the best configs of this record.
+`measure_tune_moe` compares the local search's winners with the best pairs of this record.
 """
 
 import contextlib
@@ -25,7 +26,9 @@ from workbench.tuning import SweepTimer
 
 MODELS: dict[str, dict[str, Any]] = {"qwen3-30b-a3b": {}, "deepseek-v3": {"tp": 8}}
 SIZES = (8, 2048)
-PARAMETERS = ["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"]
+# The other product's config. It can launch with every BLOCK_SIZE_M, which the two products share.
+FIXED = {"BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1, "num_warps": 8, "num_stages": 3, "USE_TMA": True}
+PARAMETERS = ["BLOCK_SIZE_M", *FIXED]
 _GRAPHS_AT_ONCE = 16
 _LARGE_BATCH = 1024  # from this size on, one call is long enough to time
 
@@ -34,9 +37,18 @@ def record_of(model: str) -> Path:
     return ROOT / "tests" / "workbench" / "engines" / f"exhaustive_{model}.csv"
 
 
-def for_both_products(values: Config) -> Config:
-    config = values | {"USE_TMA": False}
-    return config | {f"down_{name}": value for name, value in config.items() if name != "BLOCK_SIZE_M"}
+def paired(up: Config, down: Config) -> Config:
+    return {name: up[name] for name in PARAMETERS} | {f"down_{name}": down[name] for name in FIXED}
+
+
+def _layer_config(row: Config) -> Config:
+    return paired(row, FIXED) if row["product"] == "up" else paired(row | FIXED, row)
+
+
+def _rows(layer: Impl, tokens: int) -> list[Config]:
+    assert layer.where is not None
+    rows = wb.grid(product=["up", "down"], **{name: layer.space[name] for name in PARAMETERS})
+    return [row for row in rows if layer.where(tokens=tokens, **_layer_config(row))]
 
 
 class QuickTimer(SweepTimer):
@@ -52,7 +64,7 @@ class QuickTimer(SweepTimer):
         for index, config in enumerate(configs):
             with contextlib.suppress(Exception):
                 samplers[index] = self._sampler(name, case, config)
-        times = {index: round(min(sample(), sample()), 1) for index, sample in samplers.items()}
+        times = {index: round(min(sample() for _ in range(3)), 1) for index, sample in samplers.items()}
         return list(map(times.get, range(len(configs))))
 
 
@@ -65,25 +77,33 @@ def _times_of(worker: Worker, name: str, case: Case, configs: list[Config]) -> l
 
 
 def times_at(layer: Impl, tokens: int) -> pd.Series:
-    assert layer.where is not None
-    listed = wb.grid(**{name: layer.space[name] for name in PARAMETERS})
-    listed = [values for values in listed if layer.where(tokens=tokens, **for_both_products(values))]
-    case, configs, times = layer.op.cases[0] | {"tokens": tokens}, list(map(for_both_products, listed)), []
+    rows = _rows(layer, tokens)
+    case, configs, times = layer.op.cases[0] | {"tokens": tokens}, list(map(_layer_config, rows)), []
     with Worker(QuickTimer([layer], layer.op.cache, None, chain=False)) as worker:
         with CompilePool([layer], worker.call("machine").arch) as pool:
             compile_ahead(worker, pool, [(case, [(layer.name, config) for config in configs])], False)
         for start in range(0, len(configs), _GRAPHS_AT_ONCE):
             times += _times_of(worker, layer.name, case, configs[start : start + _GRAPHS_AT_ONCE])
-    return pd.Series(times, pd.MultiIndex.from_frame(pd.DataFrame(listed)), float)
+    return pd.Series(times, pd.MultiIndex.from_frame(pd.DataFrame(rows)), float)
 
 
 def record(model: str) -> None:
-    """The file has a row for each config, and a column of microseconds for each batch size."""
+    """The file has a row for each config of each product, and a column of microseconds for each batch size."""
     layer, times = wb.engine_moe("sglang", model, **MODELS[model]), {}
     for tokens in SIZES:
         times[tokens] = times_at(layer, tokens)
         pd.DataFrame(times).to_csv(record_of(model))
         print(f"{model}: timed {times[tokens].count()} configs at {tokens} tokens", flush=True)
+
+
+def pair_times(model: str, tokens: int) -> pd.DataFrame:
+    """A row for each pair of configs in the record, with the sum that estimates the layer's time as `us`."""
+    rows = pd.read_csv(record_of(model)).rename(columns={str(tokens): "us"}).dropna(subset="us")
+    up, down = (rows.loc[rows["product"] == product, [*PARAMETERS, "us"]] for product in ("up", "down"))
+    both_fixed = down.merge(pd.DataFrame([FIXED])).set_index("BLOCK_SIZE_M")["us"]
+    down = down.assign(us=down["us"] - down["BLOCK_SIZE_M"].map(both_fixed))
+    pairs = up.merge(down.set_index("BLOCK_SIZE_M").add_prefix("down_"), on="BLOCK_SIZE_M")
+    return pairs.assign(us=pairs.pop("us") + pairs.pop("down_us"))
 
 
 if __name__ == "__main__":

@@ -253,7 +253,8 @@ def test_the_real_engine_loads_what_was_tuned(engine, options, tmp_path):
 
 def test_an_exhaustive_record_holds_every_config_and_judges_a_searchs_winner(fakes, tmp_path, monkeypatch):
     layer, timer, quick_timer = wb.engine_moe("sglang", TINY), timer_of("sglang"), record_moe_sweep.QuickTimer
-    few = {name: values if name == "BLOCK_SIZE_N" else values[:1] for name, values in layer.space.items()}
+    fixed = {"BLOCK_SIZE_M": 16} | record_moe_sweep.FIXED
+    few = {name: [value] for name, value in fixed.items()} | {"BLOCK_SIZE_N": [32, 64, 128]}
     monkeypatch.setattr(wb, "engine_moe", lambda *_: dataclasses.replace(layer, space=few))
     monkeypatch.setattr(wb, "sweep", functools.partial(wb.sweep, timer=timer))
     monkeypatch.setattr(
@@ -265,13 +266,11 @@ def test_an_exhaustive_record_holds_every_config_and_judges_a_searchs_winner(fak
 
     record_moe_sweep.record("qwen3-30b-a3b")
     record = pd.read_csv(tmp_path / "record.csv")
-    assert record[["BLOCK_SIZE_N", "2", "8"]].values.tolist() == [
-        [32, 14, 14],
-        [64, 11, 11],
-        [128, 12, 12],
-        [256, 15, 15],
-    ]
+    assert record["product"].tolist() == ["up"] * 3 + ["down"] * 3
+    assert record["2"].tolist() == record["8"].tolist() == [13, 11, 13, 12, 11, 10]
+    pairs = record_moe_sweep.pair_times("qwen3-30b-a3b", 8).set_index(["BLOCK_SIZE_N", "down_BLOCK_SIZE_N"])
+    assert pairs["us"].unstack().values.tolist() == [[14, 13, 12], [12, 11, 10], [14, 13, 12]]
 
-    tied = record_moe_sweep.for_both_products(record[record_moe_sweep.PARAMETERS].to_dict("records")[1])
-    for changes, ratio in (({}, 1), ({"down_BLOCK_SIZE_N": 128}, 10 / 11), ({"BLOCK_SIZE_N": 32}, 13 / 11)):
-        assert measure_tune_moe.over_exhaustive_best(layer, "qwen3-30b-a3b", 8, tied | changes) == pytest.approx(ratio)
+    best = record_moe_sweep.paired(fixed, fixed | {"BLOCK_SIZE_N": 128})
+    for changes, ratio in (({}, 1), ({"BLOCK_SIZE_N": 256}, 1.4), ({"down_BLOCK_SIZE_N": 32}, 1.2)):
+        assert measure_tune_moe.over_exhaustive_best(layer, "qwen3-30b-a3b", 8, best | changes) == pytest.approx(ratio)
