@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+import triton
 
 from serving_kernels import runtime
 from serving_kernels.tooling import explain_unwritable_cache
@@ -46,11 +47,12 @@ class _Host:
         self._target: Any = None
 
     def is_current(self) -> bool:
-        """Whether the modules loaded here are still the ones on disk."""
+        """Whether the modules loaded here are still the ones on disk. Those that Triton builds are new, not edited."""
+        built = os.path.join(triton.knobs.cache.dir, "")
         for module in list(sys.modules.values()):
             path = vars(module).get("__file__") if hasattr(module, "__dict__") else None
             with contextlib.suppress(OSError, TypeError):
-                if path and os.stat(path).st_mtime > self._started:
+                if path and os.stat(path).st_mtime > self._started and not str(path).startswith(built):
                     return False
         return True
 

@@ -1,5 +1,7 @@
 import os
+import pkgutil
 import signal
+import time
 
 import pytest
 import torch
@@ -51,6 +53,25 @@ cell = "import workbench as wb; from tests.workbench.tuning.fakes import doublin
 shell.run_cell(cell + "print(len(wb.sweep(doubling('ab'), store={str(tmp_path / "store")!r}).trials))").raise_error()
 """
     assert python("-c", script, cwd=ROOT).stdout.split() == ["2"]
+
+
+class _Importer:
+    def imported(self, name):
+        pkgutil.resolve_name(name)
+        return os.getpid()
+
+
+@pytest.mark.parametrize(("folder", "is_kept"), [("triton", True), ("triton kernels", False)])
+def test_a_worker_is_replaced_after_an_edit_but_not_after_a_build_of_tritons(tmp_path, monkeypatch, folder, is_kept):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    (tmp_path / folder).mkdir()
+    (module := tmp_path / folder / "launcher_module.py").touch()
+    monkeypatch.syspath_prepend(module.parent)
+    with Worker(_Importer()) as worker:
+        first = worker.call("imported", module.stem)
+    os.utime(module, (time.time() + 1,) * 2)
+    with Worker(_Importer()) as worker:
+        assert (worker.call("imported", module.stem) == first) == is_kept
 
 
 class _Device:
