@@ -1,6 +1,7 @@
 """Run a sweep's jobs in sequence on this machine."""
 
 import contextlib
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,10 @@ class LocalExecutor(contextlib.ExitStack):
         self.machine, self.small_cases = self._searcher.machine, self._searcher.small_cases
 
     def run(self, jobs: list[Job], known: dict[str, Record], deadline: float) -> Iterator[Record]:
+        """A search measures its shortlist after its time is up. Each job pays for that, or the last would get none."""
+        overruns = [0.0]
         for position, (method, args) in enumerate(jobs):
-            seconds = seconds_for_next_job(deadline, len(jobs) - position)
+            share = seconds_for_next_job(deadline, len(jobs) - position)
+            seconds, started = max(0.0, share - statistics.median_low(overruns)), time.monotonic()
             yield from getattr(self._searcher, method)(known, seconds, *args)
+            overruns.append(max(0.0, time.monotonic() - started - seconds))

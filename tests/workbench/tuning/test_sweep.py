@@ -1,7 +1,9 @@
 import collections
+import contextlib
 import itertools
 import os
 import time
+import types
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import serving_kernels as sk
 import workbench as wb
 from tests.support import DEVICE, ROW_SUM, run_cell
 from tests.workbench.tuning.fakes import doubling, looked_up, winners
+from workbench.tuning import _executors
 from workbench.views._progress import _Bar
 
 CUDA_CELL = '''
@@ -174,6 +177,24 @@ def test_a_spent_budget_still_times_the_incumbent_and_names_what_it_left(store):
 
     sweep = wb.sweep(doubling("abcd"), budget=1e-3, timer=slow_timer, store=store)
     assert [trial.status for trial in sweep.trials] == ["confirmed"] + ["not tried"] * 3
+
+
+def test_the_last_case_gets_as_much_of_the_budget_as_the_others(monkeypatch):
+    clock, searched = types.SimpleNamespace(now=0), []
+
+    def search(known, seconds, overrun):
+        searched.append(seconds)
+        clock.now += seconds + overrun
+        return []
+
+    searcher = types.SimpleNamespace(search=search, machine=None, small_cases=None)
+    monkeypatch.setattr(_executors, "Searcher", lambda _: contextlib.nullcontext(searcher))
+    monkeypatch.setattr(_executors, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    # The first case also waits for a slow start, which the others must not take for their own cost.
+    jobs = [("search", (overrun,)) for overrun in [12] + [2] * 17]
+    list(_executors.LocalExecutor(None).run(jobs, {}, deadline=126))
+    assert searched[2:] == pytest.approx([searched[2]] * 16)
+    assert clock.now == pytest.approx(126)
 
 
 def test_a_huge_space_is_refused_before_it_is_expanded():
