@@ -57,13 +57,18 @@ class LocalSearch:
                 self._best, self._best_us, self._tried_since_gain = point, us, 0
 
     def next_batch(self) -> list[Config]:
-        """Once the model's choices stop gaining, the search tries the best config's neighbours, and then ends."""
-        if self._tried_since_gain < _PATIENCE * self._batch_size:
+        """The best config's neighbours come first, since a table's incumbent is often one step from the fastest.
+
+        Once the model's choices stop gaining, the search tries the last of those neighbours, and then ends.
+        """
+        neighbours = self._untried(self._moves(self._best, adjacent_only=True))
+        if len(neighbours) > self._batch_size / 2:
+            points = neighbours
+        elif self._tried_since_gain < _PATIENCE * self._batch_size:
             ranked = sorted(self._times, key=self._times.__getitem__)
             points = self._untried(self._around(ranked[:_CENTRES] or [self._best]))
         else:
-            points = self._untried(self._moves(self._best, adjacent_only=True))
-            points = points or self._untried(self._diagonals(self._best))
+            points = neighbours or self._untried(self._diagonals(self._best))
         return [self._config(point) for point in self._most_promising(points)]
 
     def _config(self, point: Point) -> Config:

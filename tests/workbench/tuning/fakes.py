@@ -7,6 +7,8 @@ import time
 import torch
 
 import workbench as wb
+from workbench.tuning._local_search import LocalSearch
+from workbench.tuning._space import Space
 
 
 def inputs(n, dtype=torch.float32):
@@ -58,3 +60,17 @@ def looked_up(times):
 
 def winners(sweep):
     return [trial.config["mode"] for trial in sweep.best]
+
+
+def replayed(impl, time_of, incumbent=None, **case):
+    """The times of all that a local search tries, in order, without a worker."""
+    space = Space(impl, case, incumbent or impl.defaults, None)
+    local, times, batch = LocalSearch(space), {}, [space.incumbent]
+    while batch:
+        for config in batch:
+            key = tuple(config.items())
+            assert key not in times
+            times[key] = time_of(config)
+            local.add(config, times[key])
+        batch = local.next_batch()
+    return times

@@ -8,11 +8,9 @@ import torch
 
 import workbench as wb
 from tests.support import ROOT, run_cell
-from tests.workbench.tuning.fakes import inputs
+from tests.workbench.tuning.fakes import inputs, replayed
 from workbench.checking import Checker, compile_ahead
 from workbench.isolation import CompilePool, Worker
-from workbench.tuning._local_search import LocalSearch
-from workbench.tuning._space import Space
 
 SIZES = [2**power for power in range(8)]
 
@@ -103,20 +101,6 @@ def test_bad_arguments_and_a_parameter_named_search(store):
 
     sweep = wb.sweep(looks_up, search="local", store=store, thorough=False, timer=lambda run, config: 1)
     assert (sweep.search, [trial.config["search"] for trial in sweep.trials]) == ("exhaustive", ["linear", "local"])
-
-
-def replayed(impl, time_of):
-    """The times of all that a search tries, without a worker."""
-    space = Space(impl, {}, impl.defaults, None)
-    local, times, batch = LocalSearch(space), {}, [space.incumbent]
-    while batch:
-        for config in batch:
-            key = tuple(config.items())
-            assert key not in times
-            times[key] = time_of(config)
-            local.add(config, times[key])
-        batch = local.next_batch()
-    return times
 
 
 def test_listed_configs_long_ranges_and_values_that_are_not_numbers():
