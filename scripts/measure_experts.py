@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,6 @@ import workbench as wb
 from scripts._measuring import report, require_gpu
 from scripts._sglang_tables import h200_tables_where_missing
 from serving_kernels.tooling import cdiv
-from workbench.checking import TIMEOUT
 from workbench.common import interleaved, paired_ratio
 from workbench.declaring import make_inputs
 from workbench.timing import ROUNDS, GraphTimer
@@ -29,7 +29,7 @@ LAYERS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
 }
 SIZES = [1, 16, 64, 256, 4096]
-SEARCH_SECONDS = 45  # a little more for each size than `tune-moe` takes by default
+SEARCH_SECONDS = 55  # a little more for each size than `tune-moe` takes by default
 _DEEPGEMM_BLOCK = 128
 
 
@@ -60,13 +60,10 @@ def deepgemm_products(experts: sk.Experts, ids: Tensor) -> Callable[..., None]:
 
 
 def tuned_sglang(layer: dict[str, Any]) -> tuple[Callable[..., Tensor], wb.Sweep]:
-    """Run the search of `tune-moe`, and return the layer with its winners."""
-    with h200_tables_where_missing():
+    """Run `tune-moe`, and return the layer with its winners."""
+    with h200_tables_where_missing(), tempfile.TemporaryDirectory() as folder:
+        sweep = wb.tune_moe("sglang", out=folder, tokens=SIZES, budget=SEARCH_SECONDS, **layer).sweep
         impl = wb.engine_moe("sglang", **layer)
-        # SGLang builds its CUDA kernels now, and not within the budget. In fp8, TMA needs one more of them.
-        for uses_tma in impl.space["down_USE_TMA"]:
-            wb.check(impl, tokens=1, thorough=False, down_USE_TMA=uses_tma)
-        sweep = wb.sweep(impl, search="local", tokens=SIZES, budget=SEARCH_SECONDS, thorough=False, timeout=TIMEOUT)
     configs = {trial.case["tokens"]: trial.config for trial in sweep.best}
     return lambda shared, out, **given: impl.function(**given, **configs[len(out)]), sweep
 

@@ -13,7 +13,7 @@ from serving_kernels.tooling import arguments as argument
 from .. import commands
 from ..checking import TIMEOUT, Checker, check_case, compile_ahead
 from ..common import Progress
-from ..declaring import Case, Impl, values_of
+from ..declaring import Case, Config, Impl, values_of
 from ..isolation import CompilePool, Worker, WorkerKilled, gpu_lock
 from ..tuning import CustomTimer, SweepTimer
 from ..views import progress_bar
@@ -36,7 +36,7 @@ def tune_moe(
     routing: Any = None,
     fused_shared: bool | None = None,
     tokens: int | Sequence[int] = SIZES,
-    budget: float | None = 150.0,
+    budget: float | None = 180.0,
     store: str | os.PathLike[str] | None = None,
     fresh: bool = False,
     timer: CustomTimer | None = None,
@@ -64,9 +64,7 @@ def tune_moe(
     tempfile.TemporaryFile(dir=parent).close()  # raises now, and not after the search, if it cannot be written
     installed.starting_tables(folder)
 
-    # The engine builds its CUDA kernels at their first use, which must neither use up the budget nor count as a hang.
-    with gpu_lock(), Worker(Checker([impl])) as worker:
-        _failure(worker, impl.name, impl.op.cases[0])
+    _warm_up(impl)
     sweep = commands.sweep(
         impl, search="local", tokens=sizes, budget=budget, timeout=TIMEOUT, store=store, fresh=fresh, timer=timer
     )
@@ -91,6 +89,16 @@ def tune_moe(
     )
 
 
+def _warm_up(impl: Impl) -> None:
+    """The engine builds its CUDA kernels at their first use, which must neither use up the budget nor count as a hang.
+
+    With TMA in the down product, SGLang keeps the rows in another order, and needs other kernels for that.
+    """
+    with gpu_lock(), Worker(Checker([impl])) as worker:
+        for config in [{"down_USE_TMA": value} for value in impl.space.get("down_USE_TMA", ())] or [{}]:
+            _failure(worker, impl.name, impl.op.cases[0], config)
+
+
 def _check_and_time(
     impl: Impl,
     installed: Installed,
@@ -113,7 +121,7 @@ def _check_and_time(
         for case in cases:
             check_case(worker, "after", case, {}, thorough=False)
             if (size := case["tokens"]) in tuned:
-                failures = {name: _failure(worker, name, case) for name in ("before", "defaults")}
+                failures = {name: _failure(worker, name, case, {}) for name in ("before", "defaults")}
                 faults += [f"At {size} tokens, '{name}' fails: {text}" for name, text in failures.items() if text]
                 names = [name for name in sources if not failures.get(name)]
                 samples = worker.call("remeasure", [(name, {}) for name in names], case, _ROUNDS, timeout=TIMEOUT)
@@ -123,10 +131,10 @@ def _check_and_time(
     return times, faults
 
 
-def _failure(worker: Worker, name: str, case: Case) -> str:
+def _failure(worker: Worker, name: str, case: Case, config: Config) -> str:
     """A table from another GPU or Triton release may hold a config that is wrong here, or cannot launch."""
     try:
-        check_case(worker, name, case, {}, thorough=False)
+        check_case(worker, name, case, config, thorough=False)
     except WorkerKilled:
         raise
     except Exception as error:
