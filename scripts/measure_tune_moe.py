@@ -1,6 +1,6 @@
 """Run `tune_moe` on SGLang from cold caches, and compare it with the best of an exhaustive sweep. Needs a GPU.
 
-A model with no exhaustive sweep (see `record_moe_sweep`) goes without that comparison.
+That sweep is the one that `record_moe_sweep` stored, which should come from the same kind of GPU.
 Given a model's name, it does that model alone, with the caches as they are, and prints JSON.
 """
 
@@ -12,19 +12,26 @@ from pathlib import Path
 import workbench as wb
 from scripts._measuring import output_of, report, require_gpu
 from scripts._sglang_tables import h200_tables_where_missing
-from scripts.record_moe_sweep import MODELS, SIZES, pair_times, record_of
+from scripts.record_moe_sweep import FIXED, MODELS, SIZES, pair_times
 from workbench.checking import TIMEOUT
 from workbench.declaring import Config, Impl
 
-# The record's times are rough, so this many of its fastest configs are checked and timed again.
-_FINALISTS = 12
+# The record's times are rough, so every pair of this many configs of each product is checked and timed again.
+_FINALISTS = 8
+
+
+def fastest_pairs(model: str, tokens: int) -> list[Config]:
+    pairs = pair_times(model, tokens).sort_values("us").drop(columns="us")
+    up, down = (pairs[["BLOCK_SIZE_M", *(prefix + name for name in FIXED)]] for prefix in ("", "down_"))
+    return up.drop_duplicates().head(_FINALISTS).merge(down.drop_duplicates().head(_FINALISTS)).to_dict("records")
 
 
 def over_exhaustive_best(layer: Impl, model: str, tokens: int, found: Config) -> float:
-    rivals = pair_times(model, tokens).nsmallest(_FINALISTS, "us").drop(columns="us").to_dict("records")
-    finalists = layer.op.impl(layer.function, name="finalists", configs=[found, *rivals])
-    trials = wb.sweep(finalists, tokens=tokens, fresh=True, thorough=False, timeout=TIMEOUT).trials
-    own, best = (min(t.us for t in trials if t.us and t.config in configs) for configs in ([found], rivals))
+    # As two implementations, the winner and its fastest rivals are sure to be measured again, taking turns.
+    sides = {"found": [found], "rivals": fastest_pairs(model, tokens)}
+    impls = [layer.op.impl(layer.function, name=name, configs=configs) for name, configs in sides.items()]
+    trials = wb.sweep(*impls, tokens=tokens, fresh=True, thorough=False, timeout=TIMEOUT).trials
+    own, best = (min(t.us for t in trials if t.us and t.impl == name and t.config in sides[name]) for name in sides)
     return own / best
 
 
@@ -43,8 +50,8 @@ def measure(model: str) -> dict[str, str]:
     layer = wb.engine_moe("sglang", model, **MODELS[model])
     winners = {trial.case["tokens"]: trial.config for trial in tuning.sweep.best}
     for tokens in SIZES:
-        ratio = over_exhaustive_best(layer, model, tokens, winners[tokens]) if record_of(model).exists() else None
-        row[f"Time over the exhaustive best, {tokens} tokens"] = "not measured" if ratio is None else f"{ratio:.3f}"
+        ratio = over_exhaustive_best(layer, model, tokens, winners[tokens])
+        row[f"Time over the exhaustive best, {tokens} tokens"] = f"{ratio:.3f}"
     return row
 
 

@@ -261,8 +261,7 @@ def test_an_exhaustive_record_holds_every_config_and_judges_a_searchs_winner(fak
         record_moe_sweep, "QuickTimer", lambda impls, cache, _, chain: quick_timer(impls, cache, timer, chain)
     )
     monkeypatch.setattr(record_moe_sweep, "SIZES", (2, 8))
-    for script in (record_moe_sweep, measure_tune_moe):
-        monkeypatch.setattr(script, "record_of", lambda model: tmp_path / "record.csv")
+    monkeypatch.setattr(record_moe_sweep, "record_of", lambda model: tmp_path / "record.csv")
 
     record_moe_sweep.record("qwen3-30b-a3b")
     record = pd.read_csv(tmp_path / "record.csv")
