@@ -40,8 +40,8 @@ def test_it_comes_within_3_percent_of_the_best_pair(model, tokens):
     def time_of(config):
         return recorded.get(tuple(config[name] for name in impl.space))
 
-    # About 50 trials fit into one size's share of the default budget. A start far from the best takes longer.
-    for start, trials in ((SHIPPED[model, tokens], 50), (SMALL_TILES, 250)):
+    # A large size gets few trials, so from a shipped config two batches must do. Other starts take longer.
+    for start, trials in ((SHIPPED[model, tokens], 33), (SMALL_TILES, 250)):
         incumbent = paired(*(dict(zip(PARAMETERS, values, strict=True)) for values in start))
         times = list(replayed(impl, time_of, incumbent, tokens=tokens).values())
         assert min(filter(None, times[:trials])) < close
