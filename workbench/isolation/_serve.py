@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,12 +48,11 @@ class _Host:
         self._target: Any = None
 
     def is_current(self) -> bool:
-        """Whether the modules loaded here are still the ones on disk. Those that Triton builds are new, not edited."""
-        built = os.path.join(triton.knobs.cache.dir, "")
+        """Whether the modules loaded here are still the ones on disk."""
         for module in list(sys.modules.values()):
             path = vars(module).get("__file__") if hasattr(module, "__dict__") else None
             with contextlib.suppress(OSError, TypeError):
-                if path and os.stat(path).st_mtime > self._started and not str(path).startswith(built):
+                if path and os.stat(path).st_mtime > self._started and not _is_built_by_triton(Path(path)):
                     return False
         return True
 
@@ -69,6 +69,11 @@ class _Host:
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         return getattr(self._target, method)(*args)
+
+
+def _is_built_by_triton(module: Path) -> bool:
+    """Triton builds and imports a launcher at a kernel's first launch. Such a file is new, but is never edited."""
+    return module.suffix == ".so" and module.parent.parent == Path(triton.knobs.cache.dir)
 
 
 def _reply_to(host: _Host, request: bytes) -> bytes:

@@ -1,7 +1,8 @@
 import os
-import pkgutil
 import signal
+import sys
 import time
+import types
 
 import pytest
 import torch
@@ -56,22 +57,21 @@ shell.run_cell(cell + "print(len(wb.sweep(doubling('ab'), store={str(tmp_path / 
 
 
 class _Importer:
-    def imported(self, name):
-        pkgutil.resolve_name(name)
+    def imported(self, file):
+        sys.modules["launcher_module"] = types.SimpleNamespace(__file__=str(file))
         return os.getpid()
 
 
-@pytest.mark.parametrize(("folder", "is_kept"), [("triton", True), ("triton kernels", False)])
-def test_a_worker_is_replaced_after_an_edit_but_not_after_a_build_of_tritons(tmp_path, monkeypatch, folder, is_kept):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    (tmp_path / folder).mkdir()
-    (module := tmp_path / folder / "launcher_module.py").touch()
-    monkeypatch.syspath_prepend(module.parent)
+@pytest.mark.parametrize(("name", "is_kept"), [("cache/a/b.so", True), ("cache/a/b.py", False), ("own/a/b.so", False)])
+def test_a_worker_is_replaced_after_an_edit_but_not_after_triton_builds(tmp_path, monkeypatch, name, is_kept):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    (file := tmp_path / name).parent.mkdir(parents=True)
+    file.touch()
     with Worker(_Importer()) as worker:
-        first = worker.call("imported", module.stem)
-    os.utime(module, (time.time() + 1,) * 2)
+        first = worker.call("imported", file)
+    os.utime(file, (time.time() + 1,) * 2)
     with Worker(_Importer()) as worker:
-        assert (worker.call("imported", module.stem) == first) == is_kept
+        assert (worker.call("imported", file) == first) == is_kept
 
 
 class _Device:
