@@ -40,8 +40,8 @@ def test_it_comes_within_3_percent_of_the_best_pair(model, tokens):
     def time_of(config):
         return recorded.get(tuple(config[name] for name in impl.space))
 
-    # A large size gets few trials, so from a shipped config two batches must do. Other starts take longer.
-    for start, trials in ((SHIPPED[model, tokens], 33), (SMALL_TILES, 250)):
+    # Two starting configs and one batch are all that a large size may get. A poor start takes longer.
+    for start, trials in ((SHIPPED[model, tokens], 18), (SMALL_TILES, 85)):
         incumbent = paired(*(dict(zip(PARAMETERS, values, strict=True)) for values in start))
         times = list(replayed(impl, time_of, incumbent, tokens=tokens).values())
         assert min(filter(None, times[:trials])) < close

@@ -5,6 +5,7 @@ import math
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -249,6 +250,18 @@ def test_the_real_engine_loads_what_was_tuned(engine, options, tmp_path):
     assert tuning.speedup() > 0
     assert not [trial for trial in tuning.sweep.rejected if trial.cause != "compile error"]
     assert tables_in(tuning.files)[0][16]["BLOCK_SIZE_N"] == tuning.sweep.best[0].config["BLOCK_SIZE_N"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "configs"), [("sglang", [{"down_USE_TMA": False}, {"down_USE_TMA": True}]), ("vllm", [{}])]
+)
+def test_every_path_that_the_engine_must_build_runs_before_the_search(fakes, tmp_path, monkeypatch, engine, configs):
+    checked = []
+    monkeypatch.setattr("workbench.engines._tune.check_case", lambda *args, **_: checked.append(args[-1]))
+    monkeypatch.setattr("workbench.commands.sweep", mock.Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        wb.tune_moe(engine, TINY, out=tmp_path)
+    assert checked == configs
 
 
 def test_an_exhaustive_record_holds_every_config_and_judges_a_searchs_winner(fakes, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import time
 import torch
 
 import workbench as wb
+from workbench.declaring import distinct
 from workbench.tuning._local_search import LocalSearch
 from workbench.tuning._space import Space
 
@@ -65,7 +66,7 @@ def winners(sweep):
 def replayed(impl, time_of, incumbent=None, **case):
     """The times of all that a local search tries, in order, without a worker."""
     space = Space(impl, case, incumbent or impl.defaults, None)
-    local, times, batch = LocalSearch(space), {}, [space.incumbent]
+    local, times, batch = LocalSearch(space), {}, distinct([space.incumbent, space.defaults])
     while batch:
         for config in batch:
             key = tuple(config.items())

@@ -103,6 +103,13 @@ def test_bad_arguments_and_a_parameter_named_search(store):
     assert (sweep.search, [trial.config["search"] for trial in sweep.trials]) == ("exhaustive", ["linear", "local"])
 
 
+def test_the_incumbents_neighbours_are_tried_first():
+    start = dict.fromkeys("abcdef", 8)
+    tried = [dict(config) for config in replayed(tiled(), lambda config: 1 if config == start else 2, start)]
+    neighbours = [start | {name: value} for name in start for value in (4, 16)]
+    assert sorted(tried[2:14], key=str) == sorted(neighbours, key=str)
+
+
 def test_listed_configs_long_ranges_and_values_that_are_not_numbers():
     listed = [{"a": a, "b": b} for a in SIZES for b in SIZES if a >= b]
     values = {"c": range(1, 2000), "d": [None, "rows", torch.float16, (1, 2)], "e": [False, True], "f": [1]}
