@@ -1,6 +1,6 @@
 """Time every config of each of SGLang's two products, for two models at two batch sizes. Needs a GPU and SGLang.
 
-The space is the one that `tune-moe` searches. It has over a million pairs of configs, but the two products run one
+The space is the one that `tune-moe` searches. It has about a million pairs of configs, but the two products run one
 after the other, so their times add up. Each config is therefore timed once, in the whole layer, while the other product
 keeps a fixed config. Results are not checked.
 

@@ -223,7 +223,7 @@ def tune_moe(
         bool | None, typer.Option(help="Whether SGLang runs the shared expert as one more routed expert.")
     ] = None,
     tokens: Annotated[str | None, typer.Option(metavar="N[,N]", help="Tune only these batch sizes.")] = None,
-    budget: Annotated[float | None, typer.Option(help="Seconds to search, over all sizes. By default 150.")] = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds to search, over all sizes. By default 180.")] = None,
     store: Annotated[Path | None, _output_file(help="The file to keep results in and resume from.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure everything again.")] = False,
 ) -> None:

@@ -45,7 +45,7 @@ def sweep(
     chain, cache: the time that ranks the configs, as in `bench`.
     where: takes case and config parameters by name, and says whether to try the config.
     search: "local" tries only the promising configs, for a space too large to try whole. The default is "exhaustive".
-    budget: seconds for the search. Re-measuring the shortlist and checking the winners take extra time.
+    budget: seconds for the search, over all cases. The last re-measurements and the winners' checks take extra time.
     timeout: seconds after which a config counts as hung.
     store: the file that results are kept in and resumed from; by default one in the cache folder.
     fresh: True measures everything again.
