@@ -20,6 +20,7 @@ from scripts._measuring import require_gpu
 from scripts._paths import ROOT
 from workbench.checking import TIMEOUT, compile_ahead
 from workbench.declaring import Case, Config, Impl
+from workbench.engines import ENGINES, flattened
 from workbench.isolation import CompilePool, Worker, WorkerLost
 from workbench.timing import GraphTimer
 from workbench.tuning import SweepTimer
@@ -38,7 +39,7 @@ def record_of(model: str) -> Path:
 
 
 def paired(up: Config, down: Config) -> Config:
-    return {name: up[name] for name in PARAMETERS} | {f"down_{name}": down[name] for name in FIXED}
+    return flattened(ENGINES["sglang"], {"up": up, "down": down})
 
 
 def _layer_config(row: Config) -> Config:
@@ -103,7 +104,7 @@ def pair_times(model: str, tokens: int) -> pd.DataFrame:
     both_fixed = down.merge(pd.DataFrame([FIXED])).set_index("BLOCK_SIZE_M")["us"]
     down = down.assign(us=down["us"] - down["BLOCK_SIZE_M"].map(both_fixed))
     pairs = up.merge(down.set_index("BLOCK_SIZE_M").add_prefix("down_"), on="BLOCK_SIZE_M")
-    return pairs.assign(us=pairs.pop("us") + pairs.pop("down_us"))
+    return pairs.assign(us=pairs["us"] + pairs["down_us"]).drop(columns="down_us")
 
 
 if __name__ == "__main__":
