@@ -91,6 +91,25 @@ def test_sglang_gets_a_table_for_each_product_and_a_later_run_loses_nothing(fake
     assert f"is kept as {later.files[0].name}.1.bak" in repr(later)
 
 
+def test_the_command_tunes_a_config_file_on_recorded_routing(fakes, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers", reason="transformers writes the model's config.json")
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    transformers.Qwen3MoeConfig(**sizes).save_pretrained(tmp_path)
+    with wb.record_calls(experts := torch.nn.Identity()) as calls:
+        experts(torch.tensor([[0, 1]] * 8))
+    calls.save(tmp_path / "routing.safetensors")
+    monkeypatch.setattr("workbench.engines.tune_moe", functools.partial(wb.tune_moe, timer=timer_of("sglang")))
+    monkeypatch.chdir(tmp_path)
+
+    options = "--tp 2 --routing routing.safetensors --tokens 4 --budget 0.001 --store store.jsonl --out tables"
+    command = f"tune-moe --engine sglang --model config.json {options}"
+    printed = CliRunner().invoke(app, command.split(), catch_exceptions=False).stdout
+    assert "| 4 | 14.00 | 14.00 | 14.00 | 1.00x |" in printed
+    assert "E=4, N=16, hidden=32, top_k=2, bf16, recorded routing" in printed
+    assert f"export SGLANG_MOE_CONFIG_DIR={tmp_path}/tables\n" in printed
+    assert [list(table) for table in tables_in(tmp_path.glob("tables/configs/*/*.json"))] == [list(SIZES)] * 2
+
+
 def test_vllm_replaces_a_wrong_entry_and_keeps_the_others(fakes, tmp_path, monkeypatch):
     shipped = {1: DEFAULT | {"num_stages": 5}, 2: DEFAULT, 8192: DEFAULT | {"GROUP_SIZE_M": 2}}
     (tmp_path / "E=2,N=32,device_name=Fake.json").write_text(json.dumps(shipped))

@@ -6,7 +6,7 @@ import pytest
 
 import workbench as wb
 from tests.support import ROOT, python
-from tests.workbench.tuning.fakes import doubling, winners
+from tests.workbench.tuning.fakes import doubling, looked_up, winners
 from workbench.tuning import _ray
 
 pytestmark = pytest.mark.no_gpu
@@ -63,6 +63,12 @@ def test_a_sweep_outlives_a_killed_ray_worker(cluster, store, tmp_path):
     kinds = [json.loads(line)["record"]["kind"] for line in store.read_text().splitlines()]
     assert kinds.count("trial") == 12
     assert wb.sweep(impl, timer=timer, store=store).reused == 12
+
+
+def test_a_local_search_finds_each_cases_best_on_ray(cluster, store):
+    timer = looked_up({"a": {1: 9, 2: 9}, "b": {1: 1, 2: 5}, "c": {1: 5, 2: 1}})
+    sweep = wb.sweep(doubling("abc", sizes=[1, 2]), search="local", timer=timer, store=store, ray="cpu")
+    assert (sweep.search, winners(sweep)) == ("local", ["b", "c"])
 
 
 def test_a_cluster_that_can_scale_up_to_gpus_is_asked_for_them(cluster, ray):
